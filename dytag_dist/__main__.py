@@ -1,0 +1,3 @@
+from dytag_dist.cli import main
+
+raise SystemExit(main())

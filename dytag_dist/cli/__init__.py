@@ -1,0 +1,43 @@
+"""The `dytag` command: parse, call, print.
+
+Each command's module has `add_arguments(parser)` and `run(args)`, and is imported only when chosen.
+"""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from dytag_dist.errors import DytagError
+
+COMMANDS = {
+    "import": ("importing", "turn event files into a dataset"),
+    "generate": ("generate", "make a synthetic dataset shaped like a DTGB graph"),
+    "info": ("info", "describe a dataset"),
+    "encode": ("encode", "turn a dataset's text into vectors"),
+    "train": ("train", "train a model, or resume its run"),
+    "evaluate": ("evaluate", "measure a run's best weights"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="dytag", description="Train on dynamic text-attributed graphs.")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{module_name}")
+            module.add_arguments(command)
+    args = parser.parse_args(words)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("dytag_dist").setLevel(logging.INFO)
+    try:
+        return module.run(args) or 0
+    except DytagError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,23 @@
+"""The `[CONFIG] [KEY=VALUE]...` arguments that several commands take."""
+
+import argparse
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dytag_dist.config import Config
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "settings", nargs="*", metavar="[CONFIG] KEY=VALUE", help="a YAML file, then changes to it"
+    )
+
+
+def config_from(args: argparse.Namespace) -> "Config":
+    from dytag_dist.config import load_config
+
+    words = args.settings
+    if words and not re.match(r"[\w.]+=", words[0]):
+        return load_config(words[0], words[1:])
+    return load_config(None, words)

@@ -1,0 +1,46 @@
+"""What every group of settings shares."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from dytag_dist.errors import ConfigError
+
+
+class Section(BaseModel):
+    """A frozen group of settings that refuses unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = [_describe(problem, prefix, cls.dotted_keys(prefix)) for problem in error.errors()]
+            raise ConfigError("\n".join(problems)) from None
+
+    @classmethod
+    def dotted_keys(cls, prefix: str = "") -> list[str]:
+        keys = []
+        for name, field in cls.model_fields.items():
+            keys.append(prefix + name)
+            for kind in (field.annotation, *get_args(field.annotation)):
+                if isinstance(kind, type) and issubclass(kind, Section):
+                    keys += kind.dotted_keys(f"{prefix}{name}.")
+        return keys
+
+
+def _describe(problem: Mapping[str, Any], prefix: str, known: list[str]) -> str:
+    key = prefix + ".".join(str(part) for part in problem["loc"])
+    if problem["type"] != "extra_forbidden":
+        message = problem["msg"].removeprefix("Value error, ")
+        return f"{key.rstrip('.')}: {message}" if key else message
+    if isinstance(problem["input"], Mapping) and problem["input"]:
+        key += f".{next(iter(problem['input']))}"
+    # A right name in the wrong section is a likelier slip than a misspelling.
+    same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)
+    return f"unknown key {key}; did you mean {nearest[0]}?"

@@ -1,0 +1,22 @@
+"""Which dataset a run reads, how its text becomes vectors, and where each machine keeps its copy."""
+
+from typing import Literal
+
+from pydantic import ByteSize, Field, PositiveInt
+
+from dytag_dist.config.base import Section
+
+
+class DataConfig(Section):
+    path: str = Field("", description="The dataset: a folder or an fsspec URL.")
+    version: PositiveInt | None = Field(None, description="Its version; the newest when the run starts.")
+    encoder: str | None = Field(
+        None, description="A Hugging Face name or folder; else the dataset's own vectors, else MiniLM."
+    )
+    pooling: Literal["mean", "cls", "pooler"] = Field("mean", description="How tokens become one vector.")
+    max_tokens: PositiveInt = Field(256, description="Longer texts are cut here.")
+
+
+class CacheConfig(Section):
+    dir: str | None = Field(None, description="The machine's cache; else $DYTAG_CACHE, else the user's.")
+    max_size: ByteSize | None = Field(None, description="Unused entries are dropped to stay under this.")

@@ -1,0 +1,32 @@
+"""The whole configuration of a job."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from dytag_dist.config.base import Section
+from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.config.data import CacheConfig, DataConfig
+from dytag_dist.config.training import (
+    EvalConfig,
+    MemoryConfig,
+    ModelConfig,
+    RunConfig,
+    SplitConfig,
+    TaskConfig,
+    TrainConfig,
+)
+
+
+class Config(Section):
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    task: TaskConfig = TaskConfig()
+    protocol: Literal["strict", "published"] = Field("strict", description="See the protocols page.")
+    split: SplitConfig = SplitConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    memory: MemoryConfig = MemoryConfig()
+    cache: CacheConfig = CacheConfig()
+    run: RunConfig = RunConfig()

@@ -1,0 +1,69 @@
+"""What is trained, for how long, and how it is judged."""
+
+from typing import Literal, Self
+
+from pydantic import ByteSize, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from dytag_dist.config.base import Section
+
+
+class ModelConfig(Section):
+    """The other keys belong to the named model, which checks them and supplies their defaults."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field("moment", description="A built-in model, or `module:Class` for your own.")
+
+
+class TaskConfig(Section):
+    name: Literal["link_prediction"] = Field("link_prediction", description="What the model learns.")
+
+
+class SplitConfig(Section):
+    train: float = Field(0.70, gt=0, lt=1, description="The time quantile at which training ends.")
+    validation: float = Field(0.85, gt=0, lt=1, description="The time quantile at which validation ends.")
+    withheld_nodes: float | None = Field(
+        None, ge=0, lt=1, description="Share of nodes kept out of training: 0, or 0.1 under `published`."
+    )
+    seed: NonNegativeInt = Field(0, description="Seeds withheld nodes and the negatives of evaluation.")
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.train >= self.validation:
+            raise ValueError("split.train must be below split.validation")
+        return self
+
+
+class TrainConfig(Section):
+    epochs: PositiveInt = Field(20, description="The most passes over the training period.")
+    max_steps: PositiveInt | None = Field(None, description="Stop after this many steps.")
+    patience: PositiveInt = Field(3, description="Stop after this many validations without a new best.")
+    batch_size: PositiveInt = Field(200, description="Events a step, over all workers.")
+    lr: PositiveFloat | None = Field(None, description="Adam's learning rate; each model has a default.")
+    lr_batch_size: PositiveInt | None = Field(
+        None, description="The batch that `lr` suits; the rate grows with the square root of the ratio."
+    )
+    warmup_steps: NonNegativeInt = Field(0, description="Steps over which the rate rises from zero.")
+    seed: NonNegativeInt = Field(0, description="Seeds weights, dropout, neighbour draws and negatives.")
+    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto`: bf16 where it is fast.")
+    start_fraction: float = Field(0, ge=0, lt=1, description="Skip this share of the training period.")
+    checkpoint_steps: PositiveInt | None = Field(None, description="Also checkpoint every so many steps.")
+    keep_checkpoints: PositiveInt = Field(2, description="Older checkpoints are deleted.")
+    groups: PositiveInt = Field(1, description="Throughput mode: groups of workers with their own memory.")
+
+
+class EvalConfig(Section):
+    enabled: bool = Field(True, description="False skips validation and test.")
+    metric: str | None = Field(None, description="Selects the best weights: `ap`, `inductive.auc`, ...")
+    batch_size: PositiveInt = Field(1000, description="Events scored at once, over all workers.")
+    every_steps: PositiveInt | None = Field(None, description="Validate this often, not once an epoch.")
+    max_events: PositiveInt | None = Field(None, description="Validate on this many events while training.")
+
+
+class MemoryConfig(Section):
+    device: ByteSize | None = Field(None, description="Device memory a worker may use; else all it has.")
+    host: ByteSize | None = Field(None, description="Host memory a machine may use; else all it has.")
+
+
+class RunConfig(Section):
+    dir: str | None = Field(None, description="Where results go; else `runs/DATASET-MODEL`.")

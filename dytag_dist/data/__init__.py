@@ -1,0 +1,1 @@
+"""The dataset format, and all that makes or caches it."""

@@ -1,0 +1,1 @@
+"""The temporal index, splits, negatives and batches."""

@@ -1,0 +1,1 @@
+"""Tables that workers share, and node memory on top of them."""
