@@ -1,0 +1,99 @@
+"""The JSON file that describes one version of a dataset, and the columns of the tables it lists."""
+
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+FORMAT_VERSION = 1
+
+Table = Literal["events", "nodes", "texts", "node_vectors", "event_vectors", "idle_nodes"]
+
+# What the `number` column of each table starts from. Text 0 and vector 0 mean "none", and have no row.
+FIRST_NUMBER: dict[Table, int] = {"nodes": 0, "texts": 1, "node_vectors": 1, "event_vectors": 1}
+
+# The `side` of a node. With one node set, every node has side 0.
+SOURCE_SIDE, DESTINATION_SIDE = 0, 1
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Shard(_Record):
+    path: str  # relative to the dataset's folder
+    rows: int
+    sha256: str
+
+
+class TimeFormat(_Record):
+    dtype: Literal["int64", "float64"] = "int64"
+    unit: Literal["us", "ns"] | None = None  # dates count these from 1970 UTC; numbers stay as they were
+    day_first: bool | None = None  # how 01/02/2024 was read, if the dates were spelled that way
+
+
+class Layout(_Record):
+    """What the tables' columns depend on."""
+
+    time: TimeFormat = TimeFormat()
+    bipartite: bool = False
+    event_feature_width: int = 0
+    node_feature_width: int = 0
+    event_vector_width: int = 0  # of ready vectors; 0 where none came with the data
+    node_vector_width: int = 0
+
+    def schema(self, table: Table) -> "pa.Schema":
+        """`features` and `vector` are present only where their width is above 0."""
+        import pyarrow as pa
+
+        def wide(name: str, kind: pa.DataType, width: int) -> dict[str, pa.DataType]:
+            return {name: pa.list_(kind, width)} if width else {}
+
+        number = {"number": pa.int64()}
+        identity = {"id": pa.large_string(), "side": pa.int8()}
+        node_features = wide("features", pa.float32(), self.node_feature_width)
+        node_vector = wide("vector", pa.float16(), self.node_vector_width)
+        columns = {
+            "events": {
+                "src": pa.int64(),
+                "dst": pa.int64(),
+                "time": pa.type_for_alias(self.time.dtype),
+                "text": pa.int64(),
+                "label": pa.int32(),  # -1: none
+                **wide("features", pa.float32(), self.event_feature_width),  # as given, not scaled
+                **({"vector": pa.int64()} if self.event_vector_width else {}),
+            },
+            "nodes": {
+                **number,
+                **identity,
+                "text": pa.int64(),
+                **node_features,
+                **({"vector": pa.int64()} if self.node_vector_width else {}),
+            },
+            "texts": {**number, "text": pa.large_string()},
+            "node_vectors": {**number, **node_vector},
+            "event_vectors": {**number, **wide("vector", pa.float16(), self.event_vector_width)},
+            # Described in a node file but in no event yet, so they hold values in place of numbers.
+            "idle_nodes": {**identity, "text": pa.large_string(), **node_features, **node_vector},
+        }
+        return pa.schema(columns[table])
+
+
+class Manifest(Layout):
+    format_version: int = FORMAT_VERSION
+    version: int
+    fingerprint: str
+    events: int
+    nodes: int
+    texts: int
+    timestamps: int
+    first_time: int | float
+    last_time: int | float
+    classes: tuple[str, ...]  # by class number
+    shards: dict[Table, tuple[Shard, ...]]  # every table; each version lists all of its shards
+    history: tuple[dict[str, Any], ...]  # how each version so far was made
+
+    def rows(self, table: Table) -> int:
+        return sum(shard.rows for shard in self.shards[table])
