@@ -1,8 +1,8 @@
 """Where a job runs."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from dytag_dist.config.base import Section
 
@@ -12,3 +12,32 @@ class ClusterConfig(Section):
     strategy: Literal["ddp", "deepspeed"] = Field("ddp", description="How they share gradients.")
     address: str | None = Field(None, description="An existing Ray cluster; else an embedded one.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes GPUs where they exist.")
+    gpus_per_worker: float | None = Field(
+        None, ge=0.01, le=1, description="One GPU, or a fraction of it and of its memory."
+    )
+    gpu_type: str | None = Field(None, description="Ray's name for the GPU: `A100`, `H100`, `L4`, ...")
+    cpus_per_worker: float | None = Field(
+        None, ge=0.01, description="One on an existing cluster; an equal share on an embedded one."
+    )
+    memory_per_worker: ByteSize | None = Field(None, description="Host memory reserved for each worker.")
+    placement: Literal["pack", "spread", "strict_pack", "strict_spread"] = Field(
+        "pack", description="Workers on as few nodes as possible, or on as many."
+    )
+    autoscaling: bool | None = Field(
+        None, description="Whether nodes may yet be added; assumed under KubeRay and the cluster launcher."
+    )
+    max_wait: PositiveFloat = Field(1800, description="Seconds to wait for a busy or growing cluster.")
+    timeout: PositiveFloat = Field(1800, description="Seconds a worker waits for the others in a collective.")
+    max_restarts: NonNegativeInt = Field(3, description="Restarts after a lost worker or node.")
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        return self.device == "cuda" or self.gpus_per_worker is not None or self.gpu_type is not None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.device == "cpu" and self.asks_for_gpus:
+            raise ValueError("cluster.device=cpu is at odds with gpus_per_worker and gpu_type")
+        if self.cpus_per_worker and self.cpus_per_worker > 1 and self.cpus_per_worker % 1:
+            raise ValueError("cluster.cpus_per_worker must be a whole number, or below 1")
+        return self

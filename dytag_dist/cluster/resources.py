@@ -1,0 +1,135 @@
+"""What each worker reserves, whether the cluster can hold that, and the wait until it does."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from dytag_dist.cluster.embedded import is_embedded
+from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.errors import ClusterError, Preempted
+
+logger = logging.getLogger(__name__)
+
+MIN_CPU_SHARE = 0.25
+FIRST_NOTICE_S = 3
+NOTICE_INTERVAL_S = 60
+NODE_GROUP_LABEL = "ray.io/node-group"
+
+
+@dataclass(frozen=True)
+class WorkerShape:
+    resources: dict[str, float]
+    threads: int
+
+    @property
+    def gpus(self) -> float:
+        return self.resources.get("GPU", 0)
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def may_grow(config: ClusterConfig) -> bool:
+    # Ray does not tell drivers its autoscaler's limits, but nodes that one manages belong to a group.
+    managed = any(NODE_GROUP_LABEL in node["Labels"] for node in live_nodes())
+    return not is_embedded() and (managed if config.autoscaling is None else config.autoscaling)
+
+
+def worker_shape(config: ClusterConfig) -> WorkerShape:
+    totals = ray.cluster_resources()
+    cpus = config.cpus_per_worker or (_share(totals["CPU"], config.workers) if is_embedded() else 1)
+    resources = {"CPU": max(cpus, 0 if config.cpus_per_worker else MIN_CPU_SHARE)}
+    gpus = totals.get("GPU", 0)
+    if config.asks_for_gpus or (gpus and config.device == "auto"):
+        # On the user's own machine, more workers than GPUs share them.
+        sharers = math.ceil(config.workers / gpus) if gpus and is_embedded() else 1
+        resources["GPU"] = config.gpus_per_worker or _share(1, sharers)
+    if config.gpu_type:
+        resources[f"accelerator_type:{config.gpu_type}"] = 0.001
+    if config.memory_per_worker:
+        resources["memory"] = int(config.memory_per_worker)
+    threads = max(1, int(cpus))
+    if is_embedded() and not config.cpus_per_worker and os.environ.get("OMP_NUM_THREADS", "").isdigit():
+        threads = max(1, min(threads, int(os.environ["OMP_NUM_THREADS"])))
+    return WorkerShape(resources, threads)
+
+
+def check_capacity(config: ClusterConfig, shape: WorkerShape) -> None:
+    """Refuse workers that the cluster could not hold even if it were idle."""
+    if may_grow(config):
+        if config.device == "auto" and not shape.gpus:
+            logger.warning("No GPU is up, so this runs on CPUs; cluster.device=cuda would wait for GPUs.")
+        return
+    room = room_for_workers([node["Resources"] for node in live_nodes()], shape.resources, config.placement)
+    if room < config.workers:
+        totals = ray.cluster_resources()
+        raise ClusterError(
+            f"cluster.workers={config.workers}, each with {describe(shape.resources)}, cannot fit: "
+            f"{'this machine' if is_embedded() else 'the cluster'} has "
+            f"{describe({name: totals.get(name, 0) for name in shape.resources})}, room for {room}"
+            + (f" under cluster.placement={config.placement}" if "strict" in config.placement else "")
+            + ("" if is_embedded() else "; if nodes will be added, set cluster.autoscaling=true")
+        )
+
+
+def room_for_workers(nodes: list[dict[str, float]], needs: dict[str, float], placement: str) -> int:
+    counts = [min(_fits(node.get(name, 0), name, need) for name, need in needs.items()) for node in nodes]
+    if placement == "strict_pack":
+        return max(counts, default=0)
+    return sum(min(count, 1) if placement == "strict_spread" else count for count in counts)
+
+
+def wait_for_room(
+    config: ClusterConfig, shape: WorkerShape, should_stop: Callable[[], bool], deadline: float
+) -> None:
+    """Return once the workers could be placed. The pending request makes an autoscaler add nodes."""
+    request = placement_group([shape.resources] * config.workers, strategy=config.placement.upper())
+    next_notice = time.monotonic() + FIRST_NOTICE_S
+    try:
+        while not request.wait(timeout_seconds=1):
+            now = time.monotonic()
+            free = ray.available_resources()
+            state = (
+                f"{config.workers} × {describe(shape.resources)}; free now: "
+                f"{describe({name: free.get(name, 0) for name in shape.resources})}"
+            )
+            if should_stop():
+                raise Preempted("stopped while waiting for the cluster")
+            if now > deadline:
+                raise ClusterError(f"no room within cluster.max_wait={config.max_wait:g} s for {state}")
+            if now > next_notice:
+                logger.info("Waiting up to %.0f s for room for %s", deadline - now, state)
+                next_notice += NOTICE_INTERVAL_S
+    finally:
+        remove_placement_group(request)
+
+
+def describe(resources: dict[str, float]) -> str:
+    return ", ".join(_describe_one(name, amount) for name, amount in resources.items())
+
+
+def _describe_one(name: str, amount: float) -> str:
+    if name == "memory":
+        return f"{amount / 2**30:.1f} GiB of memory"
+    if name.startswith("accelerator_type:"):
+        return f"{'' if amount else 'no '}GPU type {name.partition(':')[2]}"
+    return f"{amount:g} {name}"
+
+
+def _share(total: float, parts: int) -> float:
+    """Ray takes whole numbers above one, and four decimals below."""
+    return total // parts or math.floor(total / parts * 10_000) / 10_000
+
+
+def _fits(total: float, name: str, need: float) -> int:
+    if name == "GPU":  # A fraction cannot span two GPUs.
+        return int(total) * int(1 / need + 1e-9)
+    return int(total / need + 1e-9)

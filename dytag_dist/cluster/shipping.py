@@ -1,0 +1,43 @@
+"""The code that travels to a cluster: this package, and the user's modules in the working directory."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import dytag_dist
+from dytag_dist.errors import ClusterError
+
+MAX_BYTES = 100 * 2**20
+
+
+def stage_code(target: Path, extra: Iterable[Path] = ()) -> None:
+    """Fill `target` with Python files, and with `extra` paths of the working directory in full.
+
+    Data, `.env` files and the like never travel unless they are named.
+    """
+    here, package = Path.cwd(), Path(dytag_dist.__file__).parent
+    sources = {file.relative_to(here): file for file in _own_modules(here)}
+    for path in extra:
+        sources |= {file.relative_to(here): file for file in _named_files(path, here)}
+    sources |= {file.relative_to(package.parent): file for file in _package_files(package)}
+    if sum(file.stat().st_size for file in sources.values()) > MAX_BYTES:
+        raise ClusterError(f"over {MAX_BYTES >> 20} MiB of files to ship; keep data on shared storage")
+    for name, file in sources.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, target / name)
+
+
+def _own_modules(folder: Path) -> Iterator[Path]:
+    packages = [marker.parent for marker in folder.glob("*/__init__.py")]
+    for files in (folder.glob("*.py"), *(package.rglob("*.py") for package in packages)):
+        yield from (file for file in files if file.is_file())
+
+
+def _package_files(package: Path) -> Iterator[Path]:
+    return (file for file in package.rglob("*") if file.is_file() and file.suffix != ".pyc")
+
+
+def _named_files(path: Path, here: Path) -> Iterator[Path]:
+    if path.is_absolute() or ".." in path.parts or not path.exists():
+        raise ClusterError(f"cannot ship {path}: name a file or folder inside the working directory")
+    return _package_files(here / path) if path.is_dir() else iter([here / path])
