@@ -20,3 +20,32 @@ def real_data():
     if "DYTAG_TEST_DATA" not in os.environ:
         pytest.skip("DYTAG_TEST_DATA does not name a folder of real datasets")
     return Path(os.environ["DYTAG_TEST_DATA"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cloud_metadata():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """Has `stop()` and `start()`; the `s3` fixture starts it again for the next test."""
+    from tests.support.s3 import S3Server
+
+    server = S3Server()
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The URL of an empty bucket, with the environment set to reach it."""
+    s3_server.start()
+    for key in [key for key in os.environ if key.startswith("AWS_")]:
+        monkeypatch.delenv(key)
+    for key, value in s3_server.environment.items():
+        monkeypatch.setenv(key, value)
+    return s3_server.new_bucket()
