@@ -1,5 +1,7 @@
 """The JSON file that describes one version of a dataset, and the columns of the tables it lists."""
 
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -14,7 +16,7 @@ Table = Literal["events", "nodes", "texts", "node_vectors", "event_vectors", "id
 # What the `number` column of each table starts from. Text 0 and vector 0 mean "none", and have no row.
 FIRST_NUMBER: dict[Table, int] = {"nodes": 0, "texts": 1, "node_vectors": 1, "event_vectors": 1}
 
-# The `side` of a node. With one node set, every node has side 0.
+# The `side` of a node. It means nothing in a dataset that is not bipartite.
 SOURCE_SIDE, DESTINATION_SIDE = 0, 1
 
 
@@ -32,6 +34,16 @@ class TimeFormat(_Record):
     dtype: Literal["int64", "float64"] = "int64"
     unit: Literal["us", "ns"] | None = None  # dates count these from 1970 UTC; numbers stay as they were
     day_first: bool | None = None  # how 01/02/2024 was read, if the dates were spelled that way
+    pattern: str | None = None  # the strptime pattern that the user gave
+    decimals: int = 0  # numbers too fine for float64 are stored as int64, times 10 to this power
+
+    def show(self, time: int | float) -> str:
+        """A stored time as the user would write it."""
+        if self.unit is None:
+            return str(Decimal(time).scaleb(-self.decimals) if self.decimals else time)
+        seconds, fraction = divmod(int(time), 10**6 if self.unit == "us" else 10**9)
+        digits = f".{fraction:0{6 if self.unit == 'us' else 9}d}".rstrip("0") if fraction else ""
+        return f"{(datetime(1970, 1, 1) + timedelta(seconds=seconds)).isoformat()}{digits}Z"
 
 
 class Layout(_Record):
@@ -39,6 +51,7 @@ class Layout(_Record):
 
     time: TimeFormat = TimeFormat()
     bipartite: bool = False
+    sides_inferred: bool = False  # bipartite only because no id has been in both columns so far
     event_feature_width: int = 0
     node_feature_width: int = 0
     event_vector_width: int = 0  # of ready vectors; 0 where none came with the data

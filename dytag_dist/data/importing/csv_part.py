@@ -1,0 +1,203 @@
+"""Delimited text. The header settles the dialect, and DuckDB then reads strictly, guessing nothing."""
+
+import csv
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import duckdb
+
+from dytag_dist.data.importing.options import MAX_ROW_BYTES, MAX_TITLE_LINES, Spelling
+from dytag_dist.data.importing.part import Column, Kind, Part, cut, plain
+from dytag_dist.data.importing.workspace import Workspace, literal
+from dytag_dist.errors import DataError
+
+DELIMITERS = (",", "\t", ";", "|", " ")
+FEATURE_LIST = "comma_separated_list_of_features"  # JODIE's one name for all the remaining columns
+_MAX_REJECTS = 100_000
+_QUOTE_ADVICE = 'a quote inside a quoted field is written ""; if the file never quotes, pass --no-quotes'
+
+
+class _Row(NamedTuple):
+    line: int  # counted from 0
+    delimiter: str
+    cells: list[str]
+
+
+class CsvPart(Part):
+    has_nested_fields = False
+
+    def __init__(
+        self, space: Workspace, label: str, path: Path, spelling: Spelling, expected: Collection[str]
+    ) -> None:
+        """The header is the row that holds most of the `expected` names."""
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_BYTES))
+        self._path, self._spelling, self.label = path, spelling, label
+        with path.open(encoding="utf-8", newline="\n") as file:
+            self._head = list(itertools.islice(iter(lambda: file.readline(1 << 20), ""), MAX_TITLE_LINES + 2))
+        top = self._first_row() if spelling.columns else self._header({plain(name) for name in expected})
+        self._delimiter = top.delimiter
+        names = list(spelling.columns) or [cell.strip() for cell in top.cells]
+        has_header = [plain(cell) for cell in top.cells[: len(names)]] == [plain(name) for name in names]
+        self._first_line = top.line + has_header * (1 + sum(cell.count("\n") for cell in top.cells))
+        super().__init__(space, label, self._fitted(names))
+        self._blank_top()
+
+    def kind(self, column: Column) -> Kind:
+        return "text"
+
+    def advice(self) -> str:
+        return "if the file has no header, name its columns with --columns a,b,c"
+
+    def insert(self, table: str, columns: Sequence[Column], select: Callable[[str], str]) -> None:
+        chosen = ", ".join(f"f{column.index} AS c{number}" for number, column in enumerate(columns))
+        fields = ", ".join(f"f{index}" for index in range(len(self.names)))
+        # Files that were joined end to end repeat their header.
+        header = " AND ".join(f"ltrim(f{c.index}, chr(65279)) = {literal(c.name)}" for c in columns[:3])
+        blank = f"""CASE WHEN trimmed(f{columns[0].index}) IS NULL THEN trimmed(concat({fields})) IS NULL
+            ELSE {len(columns) > 1} AND coalesce({header}, false) END"""
+        self._read(
+            f"INSERT INTO {table} " + select(f"(SELECT {chosen}, {blank} AS blank FROM {self._scan()})")
+        )
+
+    def place(self, row: int) -> str:
+        read = (line for line, cells in self._records() if len(cells) >= len(self.names))
+        return f"line {next(itertools.islice(read, row, None), '?')}"
+
+    def decimal_mark(self, columns: Sequence[Column]) -> str | None:
+        if self._delimiter == "," or not columns:
+            return None
+        values = ", ".join(f"f{column.index}" for column in columns)
+        comma, point, unclear = self._read(rf"""
+            SELECT bool_or(regexp_full_match(v, '[-+]?[\d.]*,\d+([eE].*)?') AND NOT grouped),
+                bool_or(regexp_full_match(v, '[-+]?[\d,]*\.\d+([eE].*)?') AND NOT grouped),
+                min(v) FILTER (grouped AND contains(v, '.'))
+            FROM (SELECT trim(v) AS v, regexp_full_match(trim(v), '[-+]?[1-9]\d{{0,2}}[.,]\d{{3}}') AS grouped
+                FROM (SELECT unnest([{values}]) AS v FROM {self._scan()}) WHERE regexp_matches(v, '[.,]'))""")
+        if unclear and not comma and not point and self._delimiter == ";":
+            raise DataError(
+                f"{self.label}: the point in {unclear!r} may mark decimals or thousands; "
+                "pass --decimal . or --decimal ,"
+            )
+        return None if bool(comma) == bool(point) else "," if comma else "."
+
+    def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
+        quoting = csv.QUOTE_MINIMAL if self._spelling.quotes else csv.QUOTE_NONE
+        return csv.reader(
+            lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != " ", strict=strict
+        )
+
+    def _candidates(self) -> Iterator[_Row]:
+        for line in range(min(len(self._head), MAX_TITLE_LINES + 1)):
+            for delimiter in [self._spelling.delimiter] if self._spelling.delimiter else DELIMITERS:
+                yield _Row(line, delimiter, next(self._reader(self._head[line : line + 20], delimiter), []))
+
+    def _header(self, expected: set[str]) -> _Row:
+        def fit(row: _Row) -> tuple[int, int]:
+            known = len(expected.intersection(map(plain, row.cells)))
+            splits = row.delimiter != " " and sum(map(bool, row.cells)) > 1
+            return (known, splits and not self._head[row.line].startswith("#"))
+
+        header = max(self._candidates(), key=fit)
+        above = next(self._reader(self._head[: header.line][-1:], header.delimiter), [])
+        is_full = len(above) == len(header.cells) > 2 and all(above) and not above[0].startswith(("#", "%"))
+        if is_full and any(re.fullmatch(r"[\d\W]+", cell) for cell in above):
+            raise DataError(
+                f"{self.label}, line {header.line}: data above the header; move the header to the top or, "
+                "if there is none, name the columns with --columns a,b,c"
+            )
+        return header
+
+    def _first_row(self) -> _Row:
+        """Of a file with no header. Only comments and one-cell titles may stand above it."""
+        width = len(self._spelling.columns)
+        for line, same_line in itertools.groupby(self._candidates(), lambda row: row.line):
+            rows = list(same_line)
+            if re.match(r"[#%](\s|$)", self._head[line]):
+                continue
+            for row in rows:
+                fits = len(row.cells) >= width and not any(row.cells[width:])
+                if fits and sum(map(bool, row.cells)) > 1 and (row.delimiter != " " or _has_number(row)):
+                    return row
+            if any(row.delimiter != " " and sum(map(bool, row.cells)) > 1 for row in rows):
+                break
+        raise DataError(
+            f"{self.label}, line {line + 1}: --columns names {width} columns, which does not fit "
+            f"{cut(self._head[line].strip())!r}"
+        )
+
+    def _fitted(self, names: list[str]) -> list[str]:
+        """The names, to the width of the first row."""
+        cells = next((cells for _, cells in self._records() if any(map(str.strip, cells))), names)
+        is_jodie = len(names) == 5 and len(cells) > 6 and all(map(_is_number, cells[2:]))
+        if names[-1:] == [FEATURE_LIST] or is_jodie:
+            return names[:-1] + [f"{FEATURE_LIST} {n + 1}" for n in range(len(cells) - len(names) + 1)]
+        while len(names) > len(cells) and not names[-1]:
+            names.pop()
+        return names
+
+    def _records(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """Each record with the line it starts on. Slow, so for the first row and for messages only."""
+        with self._path.open(encoding="utf-8", newline="\n") as file:
+            reader = self._reader(itertools.islice(file, self._first_line, None), self._delimiter, strict)
+            line = self._first_line + 1
+            try:
+                for cells in reader:
+                    yield line, cells
+                    line = self._first_line + reader.line_num + 1
+            except csv.Error:
+                raise DataError(f"{self.label}, line {line}: unbalanced quotes; {_QUOTE_ADVICE}") from None
+
+    def _scan(self) -> str:
+        types = ", ".join(f"f{index}: 'VARCHAR'" for index in range(len(self.names)))
+        quote = literal('"' if self._spelling.quotes else "")
+        return rf"""read_csv({literal(self._path)}, auto_detect = false, header = false, columns = {{{types}}},
+            delim = {literal(self._delimiter)}, quote = {quote}, escape = {quote}, new_line = '\n',
+            skip = {self._first_line}, compression = 'none', strict_mode = true, hive_partitioning = false,
+            max_line_size = {MAX_ROW_BYTES}, buffer_size = {2 * MAX_ROW_BYTES},
+            store_rejects = true, rejects_limit = {_MAX_REJECTS})"""
+
+    def _blank_top(self) -> None:
+        """Overwrites the title and header in our copy, so that their quotes cannot upset the count of lines."""
+        top = "".join(self._head[: self._first_line]).encode()
+        with self._path.open("r+b") as file:
+            file.write(b"".join(b"x" * (len(line) - 1) + b"\n" for line in top.splitlines(keepends=True)))
+
+    def _read(self, sql: str) -> Any:
+        """Runs a scan. Rows that do not fit the header are an error, unless they are empty."""
+        self.space.run("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
+        try:
+            result = self.space.db.execute(sql).fetchall()[0]
+            cause = self.space.value(rf"""SELECT coalesce(
+                min(error_message) FILTER (NOT regexp_full_match(csv_line, '[\s,;|\x1a]*')),
+                CASE WHEN count(*) >= {_MAX_REJECTS} THEN 'too many empty rows' END) FROM reject_errors""")
+        except (duckdb.InvalidInputException, duckdb.NotImplementedException) as error:
+            cause = str(error).splitlines()[0]
+        if cause:
+            raise self._misfit(cause)
+        return result
+
+    def _misfit(self, cause: str) -> DataError:
+        width = len(self.names)
+        for line, cells in self._records(strict=True):
+            if sum(map(len, cells)) > MAX_ROW_BYTES:
+                return DataError(
+                    f"{self.label}, line {line}: over the limit of {MAX_ROW_BYTES >> 20} MiB a row"
+                )
+            if any(map(str.strip, cells)) and (len(cells) < width or any(cells[width:])):
+                return DataError(
+                    f"{self.label}, line {line}: {len(cells)} fields where the header has {width}, in "
+                    f"{cut(self._delimiter.join(cells))!r}; complete the row, or put quotes around text "
+                    f"that holds {self._delimiter!r} or a line break"
+                )
+        return DataError(f"{self.label} cannot be read as CSV: {cut(cause, 200)}")
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s*", cell))
+
+
+def _has_number(row: _Row) -> bool:
+    return any(map(_is_number, row.cells)) or bool(re.search(r"\d-\d", " ".join(row.cells)))

@@ -1,0 +1,212 @@
+"""The chosen columns of a source's parts, cleaned, in one table that remembers where each row came from."""
+
+import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dytag_dist.data.importing.options import MAX_NESTING, MAX_ROW_BYTES, USUAL_NAMES, Spelling
+from dytag_dist.data.importing.part import Column, Kind, Part, cut
+from dytag_dist.data.importing.workspace import TOO_DEEP, Workspace, literal
+from dytag_dist.errors import DataError
+
+Role = Literal["id", "time", "label", "text", "features"]
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+
+
+@dataclass(frozen=True)
+class Field:
+    """A staged column. Text and features may join several of the user's; with none it is all NULL."""
+
+    role: Role
+    names: Sequence[str] = ()
+    usual: Sequence[str] = ()  # tried when `names` is empty
+    option: str | None = None  # how the user names it; a field that has one is required
+
+    @classmethod
+    def required(cls, role: Role, key: str, name: str | None, option: str | None = None) -> "Field":
+        return cls(role, [] if name is None else [name], USUAL_NAMES[key], option or f"--{key}")
+
+    def columns(self, part: Part) -> list[Column]:
+        if self.names:
+            return [part.require(name) for name in self.names]
+        found = list(dict.fromkeys(filter(None, map(part.find, self.usual))))
+        if len(found) == 1 or (found and found[0] == part.find(self.usual[0]) and self.role != "time"):
+            return found[:1]
+        if self.option:
+            raise DataError(
+                f"{part.label}: say which column is {self.option}. It has {part.listing()}; {part.advice()}"
+            )
+        return []
+
+
+def expected_names(fields: Mapping[str, Field]) -> set[str]:
+    return {name for one in fields.values() for name in one.names or one.usual}
+
+
+@dataclass
+class Staged:
+    """The view `name` has `row`, each field, and `FIELD_key`, a 128-bit digest, for each text."""
+
+    space: Workspace
+    name: str
+    fields: Mapping[str, Field]
+    parts: Sequence[Part]
+    starts: list[int] = field(default_factory=list)  # each part's first row
+
+    def place(self, row: int) -> str:
+        index = bisect.bisect_right(self.starts, row) - 1
+        return f"{self.parts[index].label}, {self.parts[index].place(row - self.starts[index])}"
+
+    def error(self, row: int, key: str, problem: str, position: int | None = None) -> DataError:
+        columns = self.fields[key].columns(self.parts[bisect.bisect_right(self.starts, row) - 1])
+        names = " + ".join(repr(c.name) for c in (columns if position is None else [columns[position]]))
+        return DataError(f"{self.place(row)}, column {cut(names, 100)}: {problem}")
+
+    def refuse(self, key: str, condition: str, problem: str, rows: str | None = None) -> None:
+        """Raises at the first row that meets the condition. `{}` in `problem` stands for its value."""
+        row = self.space.value(f"SELECT min(row) FROM {rows or self.name} WHERE {condition}")
+        if row is not None:
+            value = self.space.value(f"SELECT {key}::VARCHAR FROM {self.name} WHERE row = {row}")
+            raise self.error(row, key, problem.replace("{}", repr(cut(value or ""))))
+
+    def keep(self, condition: str) -> None:
+        self.space.run(f"""CREATE OR REPLACE VIEW {self.name} AS
+            SELECT rowid AS row, * FROM {self.name}_read WHERE NOT blank AND {condition}""")
+
+    def count(self, condition: str = "true") -> int:
+        return int(self.space.value(f"SELECT count(*) FROM {self.name} WHERE {condition}"))
+
+    def feature_width(self) -> int:
+        """Checks that every row has as many finite numbers as the first."""
+        names = self.fields["features"].names
+        if not names or not self.count():
+            return 0
+        width = self.space.value(f"SELECT len(features) FROM {self.name} ORDER BY row LIMIT 1")
+        bad = self.space.first(f"""SELECT row, len(features), position FROM (
+                SELECT row, features, list_position(
+                    list_transform(features, lambda x: coalesce(isfinite(x), false)), false) AS position
+                FROM {self.name}) WHERE len(features) <> {width} OR position > 0 OR len(features) = 0
+            ORDER BY row LIMIT 1""")
+        if bad is None:
+            return int(width)
+        row, length, position = bad
+        if not position:
+            raise self.error(row, "features", f"{length} numbers, where the first row has {width}")
+        problem = "a value is missing, or is not a finite number within float32; fill it in or mend it"
+        raise self.error(
+            row,
+            "features",
+            f"{problem} (for 1,234 or 1,5 pass --decimal . or --decimal ,)",
+            position - 1 if length == len(names) else None,
+        )
+
+
+def stage(
+    space: Workspace, name: str, parts: Sequence[Part], fields: Mapping[str, Field], spelling: Spelling
+) -> Staged:
+    types = [f"{key} {'FLOAT[]' if one.role == 'features' else 'VARCHAR'}" for key, one in fields.items()]
+    texts = [key for key, one in fields.items() if one.role == "text"]
+    definitions = ["blank BOOLEAN", *types, *(f"{key}_key UHUGEINT" for key in texts)]
+    space.run(f"CREATE TABLE {name}_read ({', '.join(definitions)})")
+    staged = Staged(space, name, fields, parts)
+    chosen = [{key: one.columns(part) for key, one in fields.items()} for part in parts]
+    for part, columns in zip(parts, chosen, strict=True):
+        staged.starts.append(space.value(f"SELECT count(*) FROM {name}_read"))
+        _insert(staged, part, columns, spelling)
+    staged.keep("true")
+    for key, one in fields.items():
+        _check(staged, key, one, [column for columns in chosen for column in columns[key]])
+    return staged
+
+
+def _insert(staged: Staged, part: Part, chosen: Mapping[str, list[Column]], spelling: Spelling) -> None:
+    roles = {key: one.role for key, one in staged.fields.items()}
+    numeric = [column for key in chosen if roles[key] in ("time", "features") for column in chosen[key]]
+    mark = spelling.decimal or part.decimal_mark(numeric)
+    columns = list(dict.fromkeys(column for group in chosen.values() for column in group))
+    cells = [_cell(f"c{number}", part.kind(column)) for number, column in enumerate(columns)]
+    values = []
+    for key, group in chosen.items():
+        inputs = [(columns.index(column), part.kind(column)) for column in group]
+        values.append(f"{_value(roles[key], inputs, mark)} AS {key}")
+    digests = [f"md5_number({key})" for key, role in roles.items() if role == "text"]
+
+    def select(relation: str) -> str:
+        tidy = ", ".join(f"trimmed(s{number}) AS t{number}" for number in range(len(cells)))
+        read = ", ".join(f"{cell} AS s{number}" for number, cell in enumerate(cells))
+        return f"""SELECT {", ".join(["*", *digests])} FROM (SELECT blank, {", ".join(values)}
+            FROM (SELECT *, {tidy} FROM (SELECT *, {read} FROM {relation})))"""
+
+    part.insert(f"{staged.name}_read", columns, select)
+
+
+def _cell(name: str, kind: Kind) -> str:
+    """The cell as text."""
+    if kind == "json":
+        return f"""with_line_feeds(CASE
+            WHEN prefix({name}::VARCHAR, '[') OR prefix({name}::VARCHAR, '{{') THEN nested_text({name})
+            WHEN {name}::VARCHAR <> 'NaN' THEN json_extract_string({name}, '$') END)"""
+    return f"with_line_feeds({name}::VARCHAR)"
+
+
+def _value(role: Role, inputs: Sequence[tuple[int, Kind]], mark: str | None) -> str:
+    if not inputs:
+        return "NULL::FLOAT[]" if role == "features" else "NULL::VARCHAR"
+    cells = [f"t{number}" for number, _ in inputs]
+    if role == "features":
+        return f"flatten([{', '.join(_numbers(number, kind, mark) for number, kind in inputs)}])"
+    if role == "text":
+        return cells[0] if len(cells) == 1 else f"nullif(concat_ws(chr(10), {', '.join(cells)}), '')"
+    cell, (number, kind) = cells[0], inputs[0]
+    if role == "time":
+        absent = r"('NA', 'N/A', 'NaN', 'nan', 'NaT', 'NULL', 'null', 'None', '\N')"
+        return f"CASE WHEN {cell} NOT IN {absent} THEN {_with_point(cell, mark)} END"
+    if role == "label":  # 4, 4.0 and 4,0 are one class, as are TRUE and true
+        return rf"""CASE WHEN regexp_full_match({cell}, '-?\d+[.,]\d\d?')
+            THEN regexp_replace(replace({cell}, ',', '.'), '\.0+$', '')
+            WHEN lower({cell}) IN ('true', 'false') THEN lower({cell}) ELSE {cell} END"""
+    if kind == "json":  # the number 7.0 is node 7, though the text "7.0" is not
+        return rf"""CASE WHEN regexp_full_match(c{number}::VARCHAR, '-?\d{{1,15}}\.0')
+            THEN {cell}[:-3] ELSE {cell} END"""
+    return cell
+
+
+def _numbers(number: int, kind: Kind, mark: str | None) -> str:
+    """A cell that holds one number or a list of them, as a list with NULL for what is unreadable."""
+    if kind == "numbers":
+        return f"coalesce(c{number}, [NULL])"
+    whole = f"c{number}::VARCHAR" if kind == "json" else f"t{number}"
+    return f"""CASE WHEN prefix({whole}, '[') THEN coalesce(TRY_CAST({whole} AS FLOAT[]), [NULL])
+        ELSE [coalesce(TRY_CAST({_with_point(f"t{number}", mark)} AS FLOAT),
+            CASE lower(t{number}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END)] END"""
+
+
+def _with_point(cell: str, mark: str | None) -> str:
+    """Numbers with a decimal point and no grouping. Anything else stays as it is."""
+    if mark is None:
+        return cell
+    group = "," if mark == "." else "."
+    pattern = rf"[-+]?(\d+|\d{{1,3}}([{group}]\d{{3}})+)([{mark}]\d+)?([eE][-+]?\d+)?"
+    return f"""CASE WHEN regexp_full_match({cell}, '{pattern}')
+        THEN replace(replace({cell}, '{group}', ''), ',', '.') ELSE {cell} END"""
+
+
+def _check(staged: Staged, key: str, one: Field, columns: Sequence[Column]) -> None:
+    if not columns or one.role == "features":
+        return
+    too_long = f"strlen({key}) > {MAX_ROW_BYTES}"
+    too_deep = f"contains({key}, {literal(TOO_DEEP)})"
+    if staged.count(f"{too_long} OR {too_deep}"):
+        staged.refuse(key, too_long, f"over the limit of {MAX_ROW_BYTES >> 20} MiB")
+        staged.refuse(key, too_deep, f"nested past the limit of {MAX_NESTING} levels")
+    if one.role == "id":
+        # What a spreadsheet or a float column makes of a long number; distinct ids may have become one.
+        staged.refuse(
+            key,
+            rf"contains({key}, '+') AND regexp_full_match({key}, '\d[.,]\d+[eE]\+[1-9]\d')",
+            "the id {} is a long number that has been rounded; export the column again, as text",
+        )
+    nested = next((column for column in columns if column.path), None)
+    if nested and staged.count() and not staged.count(f"{key} IS NOT NULL"):
+        raise DataError(f"no row of {staged.parts[0].label} has the field {nested.name!r}")

@@ -1,0 +1,116 @@
+"""A throwaway DuckDB database that spills to a scratch folder."""
+
+import json
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from dytag_dist.data.importing.options import MAX_NESTING
+from dytag_dist.errors import DataError, StorageError
+
+MEMORY_LIMIT = "2GB"
+MAX_THREADS = 4  # each one needs its own buffers within the limit
+BATCH_ROWS = 16_384
+
+# Trimming reads a whole text, so it is done only where an end needs it.
+_TIDY = r"""
+CREATE MACRO trimmed(s) AS CASE
+    WHEN ascii(s) IN (9, 10, 32, 160) OR suffix(s, ' ') OR suffix(s, chr(10)) OR suffix(s, chr(9))
+        OR suffix(s, chr(160))
+    THEN nullif(trim(s, ' ' || chr(9) || chr(10) || chr(160)), '') WHEN s <> '' THEN s END;
+CREATE MACRO with_line_feeds(s) AS CASE
+    WHEN contains(s, chr(13)) THEN regexp_replace(s, '\r\n?', chr(10), 'g') ELSE s END;
+"""
+
+
+def literal(text: str | Path) -> str:
+    """The only way in which a user's text enters SQL. Column names never do."""
+    return "'" + str(text).replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.db = duckdb.connect(
+            config={
+                "memory_limit": MEMORY_LIMIT,
+                "temp_directory": str(folder / "spill"),
+                "autoinstall_known_extensions": False,
+            }
+        )
+        self.run(f"SET threads = {min(self.value('SELECT current_setting($$threads$$)'), MAX_THREADS)}")
+        # Joins run as written: the wide table streams on the left, and the narrow one on the right is held.
+        self.run("SET disabled_optimizers = 'join_order,build_side_probe_side'")
+        self.run("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SET enable_progress_bar = false")
+        self.run("SET arrow_large_buffer_size = true; SET python_enable_replacements = false;" + _TIDY)
+        self.db.create_function("nested_text", _nested_text, ["VARCHAR"], "VARCHAR")
+
+    def scratch_file(self) -> Path:
+        return self._folder / uuid.uuid4().hex
+
+    def run(self, sql: str) -> None:
+        self.db.execute(sql)
+
+    def first(self, sql: str) -> Any:
+        """The first row, or None."""
+        return self.db.execute(sql).fetchone()
+
+    def value(self, sql: str) -> Any:
+        return self.first(sql)[0]
+
+    def table(self, sql: str) -> pa.Table:
+        return self.db.sql(sql).to_arrow_table()
+
+    def batches(self, sql: str) -> Iterator[dict[str, pa.Array]]:
+        for batch in self.db.sql(sql).to_arrow_reader(BATCH_ROWS):
+            yield dict(zip(batch.schema.names, batch.columns, strict=True))
+
+    def insert(self, table: str, select: str, pieces: Iterable[pa.Table]) -> None:
+        """Runs `INSERT INTO table select` for each piece, which `select` sees as `piece`."""
+        for piece in pieces:
+            self.db.register("piece", piece)
+            self.run(f"INSERT INTO {table} {select}")
+            self.db.unregister("piece")
+
+
+@contextmanager
+def workspace() -> Iterator[Workspace]:
+    with tempfile.TemporaryDirectory(prefix="dytag-import-") as folder:
+        space = Workspace(Path(folder))
+        try:
+            yield space
+        except (duckdb.IOException, duckdb.OutOfMemoryException, OSError) as error:
+            cause = str(error).splitlines()[0]
+            raise StorageError(f"no room to work in {folder} (TMPDIR chooses the place): {cause}") from None
+        except RuntimeError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB passes on Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
+        finally:
+            space.db.close()
+
+
+TOO_DEEP = "\0too deep"  # stands in for the text, so that staging can name the row
+
+
+def _nested_text(document: str) -> str:
+    try:
+        return _flatten(json.loads(document, parse_int=str, parse_float=str, parse_constant=str), MAX_NESTING)
+    except (RecursionError, DataError):
+        return TOO_DEEP
+
+
+def _flatten(value: Any, levels_left: int) -> str:
+    if not isinstance(value, dict | list):
+        return json.dumps(value) if isinstance(value, bool) else (value or "").strip()
+    if not levels_left:
+        raise DataError("nested too deeply")
+    pairs = value.items() if isinstance(value, dict) else (("", item) for item in value)
+    texts = ((key.rstrip(": "), _flatten(item, levels_left - 1)) for key, item in pairs)
+    return "; ".join(f"{key}: {text}" if key else text for key, text in texts if text)
