@@ -55,11 +55,11 @@ class Workspace:
         return self._folder / uuid.uuid4().hex
 
     def run(self, sql: str) -> None:
-        self.db.execute(sql)
+        self.db.execute(sql).fetchall()
 
     def first(self, sql: str) -> Any:
         """The first row, or None."""
-        return self.db.execute(sql).fetchone()
+        return next(iter(self.db.execute(sql).fetchall()), None)
 
     def value(self, sql: str) -> Any:
         return self.first(sql)[0]
