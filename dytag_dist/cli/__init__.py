@@ -16,6 +16,7 @@ COMMANDS = {
     "generate": ("generate", "make a synthetic dataset shaped like a DTGB graph"),
     "info": ("info", "describe a dataset"),
     "encode": ("encode", "turn a dataset's text into vectors"),
+    "cache": ("cache", "list, warm or prune this machine's cache"),
     "train": ("train", "train a model, or resume its run"),
     "evaluate": ("evaluate", "measure a run's best weights"),
 }

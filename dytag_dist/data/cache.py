@@ -40,6 +40,7 @@ MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux"
 class CacheEntry:
     folder: Path
     key: dict[str, Any]
+    title: str
     size: int
     last_used: float
     in_use: bool
@@ -54,12 +55,12 @@ class MachineCache:
         self.max_size = config.max_size
 
     def arrays(
-        self, key: Mapping[str, Any], build: Callable[[Path], None], size: int = 0
+        self, key: Mapping[str, Any], build: Callable[[Path], None], size: int = 0, title: str = ""
     ) -> dict[str, np.ndarray]:
         """The `.npy` files that `build` wrote for `key`, by stem, as copy-on-write memory maps.
 
         The entry stays in the cache while any of them, or a view of one, is alive. Given the `size` in
-        bytes that a build needs, room is made, or found lacking, before it starts.
+        bytes that a build needs, room is made, or found lacking, before it starts. `title` is for listings.
         """
         identity = json.dumps([FORMAT_VERSION, dict(key)], sort_keys=True)
         folder = self.root / (hashlib.sha256(identity.encode()).hexdigest()[:24] + ENTRY_SUFFIX)
@@ -69,7 +70,7 @@ class MachineCache:
             except (FileNotFoundError, ValueError):
                 shutil.rmtree(folder, ignore_errors=True)
                 self._make_room(size)
-                self._build(folder, key, build)
+                self._build(folder, {"key": dict(key), "title": title or json.dumps(dict(key))}, build)
                 arrays = _open_entry(folder)
             self._keep_under_cap()
         return arrays
@@ -102,7 +103,7 @@ class MachineCache:
                     excess -= entry.size
             return dropped
 
-    def _build(self, folder: Path, key: Mapping[str, Any], build: Callable[[Path], None]) -> None:
+    def _build(self, folder: Path, about: dict[str, Any], build: Callable[[Path], None]) -> None:
         with self._temporary_folder() as partial:
             build(partial)
             sizes = {}
@@ -110,7 +111,7 @@ class MachineCache:
                 with path.open("rb") as file:
                     os.fsync(file.fileno())  # or a power cut could leave a marker over unwritten data
                 sizes[path.name] = path.stat().st_size
-            marker = {"format_version": FORMAT_VERSION, "key": dict(key), "files": sizes}
+            marker = {"format_version": FORMAT_VERSION, **about, "files": sizes}
             (partial / MARKER).write_text(json.dumps(marker, indent=2))
             partial.rename(folder)
 
@@ -205,11 +206,13 @@ def _map(path: Path) -> np.ndarray:
 
 def _describe(folder: Path) -> CacheEntry:
     try:
-        key = json.loads((folder / MARKER).read_text())["key"]
+        marker = json.loads((folder / MARKER).read_text())
     except (FileNotFoundError, ValueError):
-        key = {"kind": "damaged"}
+        marker = {"key": {}, "title": "damaged"}
     size = sum(path.stat().st_size for path in folder.iterdir())
-    return CacheEntry(folder, key, size, folder.stat().st_mtime, _in_use(folder))
+    return CacheEntry(
+        folder, marker["key"], marker.get("title", ""), size, folder.stat().st_mtime, _in_use(folder)
+    )
 
 
 def _in_use(folder: Path) -> bool:

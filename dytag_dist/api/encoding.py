@@ -1,0 +1,54 @@
+"""Making a dataset ready to train on: its text vectors, and this machine's cache."""
+
+import logging
+
+from tqdm import tqdm
+
+from dytag_dist.config import Config
+from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.data.cache import MachineCache
+from dytag_dist.data.encoding import check_unchanged, encode_shard, open_encoder
+from dytag_dist.data.loading import load_graph, open_data
+from dytag_dist.data.manifest import Shard
+from dytag_dist.data.vectors import Encoding
+
+logger = logging.getLogger(__name__)
+
+MIN_TEXTS_FOR_RAY = 50_000  # fewer are done before Ray and its workers have started
+
+
+def encode(config: Config) -> int:
+    """Encode the texts of `config.data` that have no vector yet, and return how many those were."""
+    _, _, encoding = open_data(config.data)
+    if encoding is None:
+        return 0
+    check_unchanged(encoding)
+    shards = encoding.missing_shards()
+    if shards:
+        _encode_shards(encoding, shards, config.cluster)
+    if shards or encoding.marker() is None:
+        encoding.finish()
+    return sum(shard.rows for shard in shards)
+
+
+def warm_cache(config: Config) -> None:
+    """Encode what is missing, and copy the dataset into this machine's cache."""
+    encode(config)
+    load_graph(config.data, MachineCache(config.cache))
+
+
+def _encode_shards(encoding: Encoding, shards: list[Shard], cluster: ClusterConfig) -> None:
+    texts = sum(shard.rows for shard in shards)
+    logger.info("Encoding %s texts with %s", f"{texts:,}", encoding.settings.name)
+    spread = cluster.workers > 1 and len(shards) > 1 and texts >= MIN_TEXTS_FOR_RAY
+    # Loaded here even for workers: a bad name fails before Ray starts, and all get the same revision.
+    encoder = open_encoder(encoding, "cpu" if spread else cluster.device)
+    with tqdm(total=texts, desc="encoding", unit=" texts", disable=None) as progress:
+        if spread:
+            from dytag_dist.cluster.encode import encode_on_workers
+
+            del encoder
+            encode_on_workers(encoding, shards, cluster, progress.update)
+        else:
+            for shard in shards:
+                encode_shard(encoding, encoder, shard, progress.update)

@@ -1,0 +1,31 @@
+"""`dytag encode`"""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from dytag_dist.cli.arguments import config_from
+
+if TYPE_CHECKING:
+    from dytag_dist.config import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", metavar="DATASET", help="a folder or fsspec URL")
+    parser.add_argument("--encoder", metavar="NAME", help="a Hugging Face name or folder (default: MiniLM)")
+    # With nargs="*", argparse would refuse the settings that follow an option.
+    settings = parser.add_argument("settings", nargs="+", default=[], metavar="KEY=VALUE", help="optional")
+    settings.required = False
+
+
+def dataset_config(args: argparse.Namespace) -> "Config":
+    from dytag_dist.config import with_changes
+
+    encoder = {"data.encoder": args.encoder} if args.encoder else {}
+    return with_changes(config_from(args), {"data.path": args.dataset, **encoder})
+
+
+def run(args: argparse.Namespace) -> None:
+    from dytag_dist.api.encoding import encode
+
+    texts = encode(dataset_config(args))
+    print(f"encoded {texts:,} texts" if texts else "nothing to encode")

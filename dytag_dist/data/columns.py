@@ -1,0 +1,61 @@
+"""Copying a dataset's shards into `.npy` files, several shards at a time and in bounded memory."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+from tqdm import tqdm
+
+from dytag_dist.data.dataset import Dataset
+from dytag_dist.data.manifest import Shard, Table
+
+PARALLEL_SHARDS = 4
+
+
+class ArrayFile:
+    """An `.npy` file of zeros, which threads fill in any order.
+
+    It is not written through a memory map, where a full disk would kill the process without a message.
+    """
+
+    def __init__(self, path: Path, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
+        self._path, self._dtype = path, np.dtype(dtype)
+        self._row_bytes = self._dtype.itemsize * math.prod(shape[1:])
+        with path.open("wb") as file:
+            header = {"descr": self._dtype.str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            self._offset = file.tell()
+            file.truncate(self._offset + shape[0] * self._row_bytes)
+
+    def write(self, first_row: int, rows: np.ndarray) -> None:
+        with self._path.open("r+b") as file:
+            file.seek(self._offset + int(first_row) * self._row_bytes)
+            file.write(np.ascontiguousarray(rows, self._dtype).data)
+
+
+def for_each_shard(shards: Sequence[Shard], job: Callable[[Shard, int], None], title: str) -> None:
+    """Calls `job(shard, rows before it)`."""
+    starts = accumulate((shard.rows for shard in shards), initial=0)
+    with ThreadPoolExecutor(PARALLEL_SHARDS) as pool:
+        done = pool.map(job, shards, starts)
+        try:
+            for _ in tqdm(done, f"caching {title}", len(shards), leave=False, disable=None, delay=1):
+                pass
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def copy_columns(
+    dataset: Dataset, table: Table, files: Mapping[str, ArrayFile], renumber: np.ndarray | None = None
+) -> None:
+    def copy(shard: Shard, start: int) -> None:
+        columns = dataset.read_shard(table, shard, list(files))
+        for name, file in files.items():
+            values = columns[name].to_numpy()
+            file.write(start, values if renumber is None else renumber[values])
+
+    for_each_shard(dataset.manifest.shards[table], copy, table)

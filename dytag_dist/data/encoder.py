@@ -1,0 +1,149 @@
+"""A frozen Hugging Face model that turns texts into vectors. Importing this takes seconds."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from dytag_dist.data.vectors import EncoderSettings, unit_rms
+from dytag_dist.errors import ConfigError, DataError
+
+# On a CPU, a small batch stays in the caches and wastes less on padding.
+BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
+TOKENIZE_AT_ONCE = 1024  # the tokenizer holds all of a text's tokens, also those past the cut
+
+
+class TextEncoder:
+    def __init__(self, settings: EncoderSettings, revision: str | None = None, device: str = "auto") -> None:
+        self.settings = settings
+        self.device = _choose_device(device)
+        self._tokenizer, model = _load(settings, revision)
+        self._model = model.to(self.device).eval()
+        self.width: int = model.config.hidden_size
+        positions = getattr(model.config, "max_position_embeddings", 0)
+        limits = (settings.max_tokens, self._tokenizer.model_max_length, positions)
+        self._max_tokens = min(limit for limit in limits if limit > 0)
+        if self._max_tokens <= self._tokenizer.num_special_tokens_to_add():
+            raise ConfigError(f"data.max_tokens={settings.max_tokens} leaves no room for any text")
+
+    def inputs(self, texts: Sequence[str | None]) -> np.ndarray:
+        """Float16 [texts, width], scaled as a model meets them in training."""
+        return unit_rms(self.encode(texts))
+
+    def encode(self, texts: Sequence[str | None], advance: Callable[[int], Any] = int) -> np.ndarray:
+        """Float16 [texts, width]; zeros for no text. `advance` gets each batch's number of texts."""
+        distinct = list(dict.fromkeys(text for text in texts if text and not text.isspace()))
+        tokens = self._tokenize(distinct)
+        vectors = np.zeros((len(distinct) + 1, self.width), np.float16)
+        for batch in length_batches([len(ids) for ids in tokens], BATCH_TOKENS[self.device.type]):
+            vectors[batch] = self._embed([tokens[row] for row in batch])
+            advance(len(batch))
+        if not np.isfinite(vectors).all():
+            raise DataError(f"{self.settings.name} gives vectors that are not finite in float16")
+        row_of: dict[str | None, int] = {text: row for row, text in enumerate(distinct)}
+        return vectors[[row_of.get(text, -1) for text in texts]]
+
+    def _tokenize(self, texts: list[str]) -> list[np.ndarray]:
+        options = {"truncation": True, "max_length": self._max_tokens, "return_attention_mask": False}
+        return [
+            np.array(ids, np.int32)
+            for start in range(0, len(texts), TOKENIZE_AT_ONCE)
+            for ids in self._tokenizer(texts[start : start + TOKENIZE_AT_ONCE], **options)["input_ids"]
+        ]
+
+    @torch.inference_mode()
+    def _embed(self, tokens: list[np.ndarray]) -> np.ndarray:
+        lengths = np.array([len(ids) for ids in tokens])
+        real = np.arange(lengths.max()) < lengths[:, None]
+        padded = np.full(real.shape, self._tokenizer.pad_token_id or 0)
+        padded[real] = np.concatenate(tokens)
+        ids, mask = torch.from_numpy(padded).to(self.device), torch.from_numpy(real).to(self.device)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=has_fast_bf16(self.device)):
+            output = self._model(input_ids=ids, attention_mask=mask.long())
+        return self._pool(output, mask).half().cpu().numpy()
+
+    def _pool(self, output: Any, mask: torch.Tensor) -> torch.Tensor:
+        if self.settings.pooling == "pooler":
+            return output.pooler_output
+        states = output.last_hidden_state.float()
+        if self.settings.pooling == "cls":
+            return states[:, 0]
+        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def length_batches(lengths: Sequence[int], max_tokens: int) -> Iterator[np.ndarray]:
+    """Rows of like length, at most `max_tokens` once padded. Longest first, so lack of memory shows early."""
+    order = np.argsort(lengths, kind="stable")[::-1][: np.count_nonzero(lengths)]
+    while len(order):
+        count = max(1, max_tokens // lengths[order[0]])
+        yield order[:count]
+        order = order[count:]
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def encoder_width(name: str) -> int:
+    """Reads the model's configuration, and not its weights."""
+    with _loading(name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).hidden_size
+
+
+def hub_commit(name: str) -> str:
+    with _loading(name):
+        return transformers.utils.extract_commit_hash(
+            transformers.utils.cached_file(name, "config.json"), None
+        )
+
+
+def _choose_device(device: str) -> torch.device:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("cluster.device=cuda, but this machine has no GPU that torch can use")
+    return torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _load(settings: EncoderSettings, revision: str | None) -> tuple[Any, Any]:
+    name, options = settings.name, {"revision": revision or "main", "trust_remote_code": False}
+    with _loading(name):
+        model, report = transformers.AutoModel.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, **options
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    # What the files lack, transformers fills with random numbers, or with an empty vocabulary.
+    untrained = sorted(key for key in report["missing_keys"] if not key.startswith(("pooler.", "decoder.")))
+    if untrained:
+        raise ConfigError(f"the encoder {name} lacks {len(untrained)} of its weights, such as {untrained[0]}")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ConfigError(f"the encoder {name} has no tokenizer files")
+    has_pooler = getattr(model, "pooler", None) and not any(
+        "pooler." in key for key in report["missing_keys"]
+    )
+    if settings.pooling == "pooler" and not has_pooler:
+        raise ConfigError(f"the encoder {name} has no trained pooler; set data.pooling to mean or cls")
+    return tokenizer, model.get_encoder() if model.config.is_encoder_decoder else model
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Silences transformers' reports and progress bars, and shortens its errors."""
+    logs = transformers.utils.logging
+    verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # the hub client, safetensors and tokenizers share no narrower class
+        reason = str(error).strip().partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            reason = "it needs code of its own, which is never run"
+        raise ConfigError(f"cannot load the encoder {name}: {reason}") from error
+    finally:
+        logs.set_verbosity(verbosity)
+        if bars:
+            logs.enable_progress_bar()
