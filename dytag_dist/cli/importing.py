@@ -81,7 +81,8 @@ def run(args: argparse.Namespace) -> None:
         f"{summary.self_loops:,} self-loops"
     )
     print(
-        f"  with text: {summary.events_with_text:,} events, {summary.nodes_with_text:,} of {summary.nodes:,} new nodes"
+        f"  with text: {summary.events_with_text:,} events, "
+        f"{summary.nodes_with_text:,} of {summary.nodes:,} new nodes"
     )
     if summary.skipped:
         print(f"  skipped: {summary.skipped:,} rows with no source, destination or time")

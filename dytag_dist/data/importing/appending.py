@@ -23,9 +23,15 @@ def with_earlier_columns(request: ImportRequest, base: Manifest) -> ImportReques
 
 
 def events_digest(space: Workspace) -> str:
-    """The same for the same events, whatever their order and the file's format."""
-    event = "concat_ws(chr(0), src, dst, time, label, key, (text_key >> 64)::UBIGINT)"
-    return str(space.value(f"SELECT sum(md5_number_lower({event})) FROM ordered"))
+    """The same for the same events, whatever their order and the file's format.
+
+    Only those at the last time are hashed: a file with others is refused anyway, as starting too early.
+    """
+    count, first = space.first("SELECT count(*), min(time) FROM ordered")
+    event = "concat_ws(chr(0), src, dst, time, label, key, text_key)"
+    last = space.value(f"""SELECT sum(md5_number_lower({event}))
+        FROM ordered WHERE time = (SELECT max(time) FROM ordered)""")
+    return f"{count}:{first}:{last}"
 
 
 def check_continues(events: Staged, digest: str, base: Manifest) -> None:

@@ -36,7 +36,7 @@ class ArrowPart(Part):
         is_numbers = hasattr(kind, "value_type") and pa.types.is_floating(kind.value_type)
         return "numbers" if is_numbers and not column.path else "json"
 
-    def insert(self, table: str, columns: Sequence[Column], select: Callable[[str], str]) -> None:
+    def read(self, columns: Sequence[Column], select: Callable[[str], str]) -> Iterator[pa.Table]:
         names = [f"c{number}" for number in range(len(columns))]
         chosen = ", ".join(
             f"json_extract(to_json({name}), {pointer(column.path)}) AS {name}"
@@ -45,9 +45,10 @@ class ArrowPart(Part):
             for name, column in zip(names, columns, strict=True)
         )
         blank = " AND ".join(f"piece.{name} IS NULL" for name in names)
-        pieces = (pa.table([_readable(array) for array in piece], names) for piece in self.pieces(columns))
         with self._errors():
-            self.space.insert(table, select(f"(SELECT {chosen}, {blank} AS blank FROM piece)"), pieces)
+            for piece in self.pieces(columns):
+                self.space.db.register("piece", pa.table([_readable(array) for array in piece], names))
+                yield self.space.table(select(f"(SELECT {chosen}, {blank} AS blank FROM piece)"))
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

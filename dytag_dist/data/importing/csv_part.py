@@ -4,10 +4,12 @@ import csv
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import duckdb
+import pyarrow as pa
 
 from dytag_dist.data.importing.options import MAX_ROW_BYTES, MAX_TITLE_LINES, Spelling
 from dytag_dist.data.importing.part import Column, Kind, Part, cut, plain
@@ -51,16 +53,15 @@ class CsvPart(Part):
     def advice(self) -> str:
         return "if the file has no header, name its columns with --columns a,b,c"
 
-    def insert(self, table: str, columns: Sequence[Column], select: Callable[[str], str]) -> None:
+    def read(self, columns: Sequence[Column], select: Callable[[str], str]) -> Iterator[pa.Table]:
         chosen = ", ".join(f"f{column.index} AS c{number}" for number, column in enumerate(columns))
         fields = ", ".join(f"f{index}" for index in range(len(self.names)))
         # Files that were joined end to end repeat their header.
         header = " AND ".join(f"ltrim(f{c.index}, chr(65279)) = {literal(c.name)}" for c in columns[:3])
         blank = f"""CASE WHEN trimmed(f{columns[0].index}) IS NULL THEN trimmed(concat({fields})) IS NULL
             ELSE {len(columns) > 1} AND coalesce({header}, false) END"""
-        self._read(
-            f"INSERT INTO {table} " + select(f"(SELECT {chosen}, {blank} AS blank FROM {self._scan()})")
-        )
+        with self._checked():
+            yield from self.space.stream(select(f"(SELECT {chosen}, {blank} AS blank FROM {self._scan()})"))
 
     def place(self, row: int) -> str:
         read = (line for line, cells in self._records() if len(cells) >= len(self.names))
@@ -70,12 +71,14 @@ class CsvPart(Part):
         if self._delimiter == "," or not columns:
             return None
         values = ", ".join(f"f{column.index}" for column in columns)
-        comma, point, unclear = self._read(rf"""
-            SELECT bool_or(regexp_full_match(v, '[-+]?[\d.]*,\d+([eE].*)?') AND NOT grouped),
-                bool_or(regexp_full_match(v, '[-+]?[\d,]*\.\d+([eE].*)?') AND NOT grouped),
-                min(v) FILTER (grouped AND contains(v, '.'))
-            FROM (SELECT trim(v) AS v, regexp_full_match(trim(v), '[-+]?[1-9]\d{{0,2}}[.,]\d{{3}}') AS grouped
-                FROM (SELECT unnest([{values}]) AS v FROM {self._scan()}) WHERE regexp_matches(v, '[.,]'))""")
+        with self._checked():
+            comma, point, unclear = self.space.first(rf"""
+                SELECT bool_or(regexp_full_match(v, '[-+]?[\d.]*,\d+([eE].*)?') AND NOT grouped),
+                    bool_or(regexp_full_match(v, '[-+]?[\d,]*\.\d+([eE].*)?') AND NOT grouped),
+                    min(v) FILTER (grouped AND contains(v, '.'))
+                FROM (SELECT v, regexp_full_match(v, '[-+]?[1-9]\d{{0,2}}[.,]\d{{3}}') AS grouped
+                    FROM (SELECT trimmed(v) AS v FROM (SELECT unnest([{values}]) AS v FROM {self._scan()}))
+                    WHERE regexp_matches(v, '[.,]'))""")
         if unclear and not comma and not point and self._delimiter == ";":
             raise DataError(
                 f"{self.label}: the point in {unclear!r} may mark decimals or thousands; "
@@ -153,23 +156,25 @@ class CsvPart(Part):
     def _scan(self) -> str:
         types = ", ".join(f"f{index}: 'VARCHAR'" for index in range(len(self.names)))
         quote = literal('"' if self._spelling.quotes else "")
-        return rf"""read_csv({literal(self._path)}, auto_detect = false, header = false, columns = {{{types}}},
+        return rf"""read_csv({literal(self._path)}, auto_detect = false, header = false,
+            columns = {{{types}}},
             delim = {literal(self._delimiter)}, quote = {quote}, escape = {quote}, new_line = '\n',
             skip = {self._first_line}, compression = 'none', strict_mode = true, hive_partitioning = false,
             max_line_size = {MAX_ROW_BYTES}, buffer_size = {2 * MAX_ROW_BYTES},
             store_rejects = true, rejects_limit = {_MAX_REJECTS})"""
 
     def _blank_top(self) -> None:
-        """Overwrites the title and header in our copy, so that their quotes cannot upset the count of lines."""
+        """Overwrites the title and header in our copy, so that their quotes cannot upset `skip`."""
         top = "".join(self._head[: self._first_line]).encode()
         with self._path.open("r+b") as file:
             file.write(b"".join(b"x" * (len(line) - 1) + b"\n" for line in top.splitlines(keepends=True)))
 
-    def _read(self, sql: str) -> Any:
-        """Runs a scan. Rows that do not fit the header are an error, unless they are empty."""
+    @contextmanager
+    def _checked(self) -> Iterator[None]:
+        """Around a scan. Rows that do not fit the header are an error, unless they are empty."""
         self.space.run("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
         try:
-            result = self.space.db.execute(sql).fetchall()[0]
+            yield
             cause = self.space.value(rf"""SELECT coalesce(
                 min(error_message) FILTER (NOT regexp_full_match(csv_line, '[\s,;|\x1a]*')),
                 CASE WHEN count(*) >= {_MAX_REJECTS} THEN 'too many empty rows' END) FROM reject_errors""")
@@ -177,7 +182,6 @@ class CsvPart(Part):
             cause = str(error).splitlines()[0]
         if cause:
             raise self._misfit(cause)
-        return result
 
     def _misfit(self, cause: str) -> DataError:
         width = len(self.names)

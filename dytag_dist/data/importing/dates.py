@@ -49,8 +49,9 @@ def read_dates(
     if pattern:
         quick = f"coalesce(try_strptime(time, {literal(pattern)})::TIMESTAMP, {quick})"
     try:
-        space.run(f"""CREATE TABLE instants AS SELECT row, CASE WHEN isfinite(t) THEN epoch_us(t) END AS micros,
-            0 AS nanos FROM (SELECT row, {quick} AS t FROM {staged.name})""")
+        space.run(f"""CREATE TABLE instants AS
+            SELECT row, CASE WHEN isfinite(t) THEN epoch_us(t) END AS micros, 0 AS nanos
+            FROM (SELECT row, {quick} AS t FROM {staged.name})""")
     except (duckdb.InvalidInputException, duckdb.BinderException) as error:
         raise DataError(
             f"--time-format {pattern!r} is not a strptime pattern: {cut(str(error), 200)}"
@@ -69,8 +70,9 @@ def read_dates(
             )
     space.run("CREATE TABLE days (day VARCHAR, date DATE); DELETE FROM instants WHERE micros IS NULL")
     space.insert("days", "FROM piece", [pa.table({"day": list(days), "date": list(days.values())})])
-    space.run("""INSERT INTO instants SELECT row, epoch_us(date::TIMESTAMP) + seconds * 1000000 + nanos // 1000,
-        nanos % 1000 FROM clocks JOIN days USING (day); DROP TABLE clocks""")
+    space.run("""INSERT INTO instants
+        SELECT row, epoch_us(date::TIMESTAMP) + seconds * 1000000 + nanos // 1000, nanos % 1000
+        FROM clocks JOIN days USING (day); DROP TABLE clocks""")
     return order
 
 

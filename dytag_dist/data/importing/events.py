@@ -6,6 +6,7 @@ from dytag_dist.data.importing import presets
 from dytag_dist.data.importing.options import EventColumns, ImportRequest
 from dytag_dist.data.importing.presets import Preset
 from dytag_dist.data.importing.sources import open_parts
+from dytag_dist.data.importing.spool import Spool
 from dytag_dist.data.importing.staging import Field, Staged, expected_names, stage
 from dytag_dist.data.importing.workspace import Workspace
 from dytag_dist.errors import DataError
@@ -24,7 +25,8 @@ def stage_events(space: Workspace, request: ImportRequest) -> tuple[Staged, Pres
     src, dst = (fields[key].columns(parts[0]) for key in ("src", "dst"))
     if src == dst:
         raise DataError(f"--src and --dst both name the column {src[0].name!r}")
-    return stage(space, "events", parts, fields, request.spelling), preset
+    spool = Spool(space.scratch_file()) if request.columns.text else None
+    return stage(space, "events", parts, fields, request.spelling, spool), preset
 
 
 def drop_incomplete(events: Staged, allowed: bool) -> int:

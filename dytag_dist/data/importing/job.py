@@ -89,7 +89,7 @@ def _import(
         output = Output(
             space, writer, layout, sets, arrays.get("event"), arrays.get("node"), preset.array_column
         )
-        output.write(event_texts=(relations or events).name)
+        output.write(event_texts=relations or events)
         return ImportResult(
             writer.commit(classes, _record(request, events, preset, digest, summary)), summary
         )

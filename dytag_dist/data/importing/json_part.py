@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
 
 from dytag_dist.data.importing.options import MAX_ROW_BYTES
 from dytag_dist.data.importing.part import Column, Kind, Part, cut
@@ -39,14 +40,13 @@ class JsonPart(Part):
     def kind(self, column: Column) -> Kind:
         return "json"
 
-    def insert(self, table: str, columns: Sequence[Column], select: Callable[[str], str]) -> None:
+    def read(self, columns: Sequence[Column], select: Callable[[str], str]) -> Iterator[pa.Table]:
         pointers = ", ".join(pointer([self.names[column.index], *column.path]) for column in columns)
         chosen = ", ".join(f"fields[{number + 1}] AS c{number}" for number in range(len(columns)))
         rows = f"SELECT json_extract(json, [{pointers}]) AS fields, json::VARCHAR = '{{}}' AS blank"
         with self._errors():
-            self.space.run(
-                f"INSERT INTO {table} " + select(f"(SELECT {chosen}, blank FROM ({rows} FROM {self._scan}))")
-            )
+            relation = f"(SELECT {chosen}, blank FROM ({rows} FROM {self._scan}))"
+            yield from self.space.stream(select(relation))
 
     def place(self, row: int) -> str:
         if not self._is_array:

@@ -51,7 +51,8 @@ def _infer(events: Staged) -> NodeSets:
         SELECT count(*) FILTER (sides & 1 > 0), count(*) FILTER (sides & 2 > 0), count(*) FILTER (sides = 3),
             count(*) FILTER (sides = 3 AND regexp_full_match(id, '[-\d.]+')), min(id) FILTER (sides = 3)
         FROM (SELECT id, bit_or(side) AS sides FROM (SELECT src AS id, 1 AS side FROM ordered
-            UNION ALL SELECT dst, 2 FROM ordered UNION ALL SELECT id, side + 1 FROM known_nodes) GROUP BY id)""")
+            UNION ALL SELECT dst, 2 FROM ordered UNION ALL SELECT id, side + 1 FROM known_nodes)
+            GROUP BY id)""")
     if not shared:
         return NodeSets(bipartite=True, inferred=True)
     # Two series of numbers overlap by chance. Names do so only here and there.
@@ -68,10 +69,9 @@ def _infer(events: Staged) -> NodeSets:
 def describe_nodes(
     space: Workspace, request: ImportRequest, preset: Preset, sets: NodeSets, base: Dataset | None
 ) -> int:
-    """Makes `described`, with a row for each node that a file lists, and returns the width of the features."""
-    space.run(
-        "CREATE TABLE described (scope TINYINT, id VARCHAR, text VARCHAR, text_key UHUGEINT, features FLOAT[])"
-    )
+    """Makes `described`, a row for each node that a file lists, and returns the features' width."""
+    space.run("""CREATE TABLE described
+        (scope TINYINT, id VARCHAR, text VARCHAR, text_key UUID, features FLOAT[])""")
     sides = {DESTINATION_SIDE: request.nodes or preset.entities, SOURCE_SIDE: request.source_nodes}
     if preset.entities and sets.bipartite and not request.nodes:
         sides[SOURCE_SIDE] = request.source_nodes or preset.entities
@@ -86,7 +86,7 @@ def describe_nodes(
             space.run(f"DROP TABLE {staged.name}_read")
     if base:
         features = "features" if base.manifest.node_feature_width else "NULL"
-        select = f"""SELECT {sets.scope("side")}, id, text, md5_number(text), {features} FROM piece
+        select = f"""SELECT {sets.scope("side")}, id, text, text_key(text), {features} FROM piece
             WHERE ({sets.scope("side")}, id) NOT IN (SELECT (scope, id) FROM described)"""
         names = [name for name in base.manifest.schema("idle_nodes").names if name != "vector"]
         space.insert("described", select, base.scan("idle_nodes", names))

@@ -32,9 +32,9 @@ def number_nodes(space: Workspace, sets: NodeSets, base: Dataset | None) -> None
 
 def number_texts(space: Workspace, base: Dataset | None) -> None:
     """Makes `texts`. A new text has the row that holds it, in `described` or among the events' texts."""
-    space.run("CREATE TABLE texts (number BIGINT, text_key UHUGEINT, of_node BOOLEAN, row BIGINT)")
+    space.run("CREATE TABLE texts (number BIGINT, text_key UUID, of_node BOOLEAN, row BIGINT)")
     if base:
-        space.insert("texts", "SELECT number, md5_number(text), NULL, NULL FROM piece", base.scan("texts"))
+        space.insert("texts", "SELECT number, text_key(text), NULL, NULL FROM piece", base.scan("texts"))
     space.run(f"""INSERT INTO texts
         SELECT row_number() OVER (ORDER BY turn) + {base.manifest.texts if base else 0},
             text_key, turn % 3 < 2, row

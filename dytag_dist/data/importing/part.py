@@ -4,9 +4,11 @@ import difflib
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+import pyarrow as pa
 
 from dytag_dist.data.importing.workspace import Workspace
 from dytag_dist.errors import DataError
@@ -40,8 +42,8 @@ class Part(ABC):
     def kind(self, column: Column) -> Kind: ...
 
     @abstractmethod
-    def insert(self, table: str, columns: Sequence[Column], select: Callable[[str], str]) -> None:
-        """Adds `select(relation)` to the table, in order. The relation has `blank`, and `c0`, `c1`, ..."""
+    def read(self, columns: Sequence[Column], select: Callable[[str], str]) -> Iterator[pa.Table]:
+        """The rows of `select(relation)`, in order. The relation has `blank`, and `c0`, `c1`, ..."""
 
     def place(self, row: int) -> str:
         """Where the user finds the row, which counts from 0."""

@@ -1,7 +1,7 @@
 """The research layouts that need no options: DTGB folders, and DyGLib and JODIE files."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dytag_dist.data.importing import files
@@ -19,7 +19,7 @@ class Preset:
     """What a layout says, beyond the user's options."""
 
     name: str = "table"
-    columns: EventColumns = EventColumns()
+    columns: EventColumns = field(default_factory=EventColumns)
     bipartite: bool | None = None
     key: str | None = None  # the event column that indexes relation texts and event arrays
     entities: NodeFile | None = None

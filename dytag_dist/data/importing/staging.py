@@ -1,12 +1,15 @@
 """The chosen columns of a source's parts, cleaned, in one table that remembers where each row came from."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import pyarrow as pa
+
 from dytag_dist.data.importing.options import MAX_NESTING, MAX_ROW_BYTES, USUAL_NAMES, Spelling
 from dytag_dist.data.importing.part import Column, Kind, Part, cut
+from dytag_dist.data.importing.spool import Spool
 from dytag_dist.data.importing.workspace import TOO_DEEP, Workspace, literal
 from dytag_dist.errors import DataError
 
@@ -53,6 +56,7 @@ class Staged:
     fields: Mapping[str, Field]
     parts: Sequence[Part]
     starts: list[int] = field(default_factory=list)  # each part's first row
+    spool: Spool | None = None  # holds the field `text` of every row, in place of the table
 
     def place(self, row: int) -> str:
         index = bisect.bisect_right(self.starts, row) - 1
@@ -103,13 +107,18 @@ class Staged:
 
 
 def stage(
-    space: Workspace, name: str, parts: Sequence[Part], fields: Mapping[str, Field], spelling: Spelling
+    space: Workspace,
+    name: str,
+    parts: Sequence[Part],
+    fields: Mapping[str, Field],
+    spelling: Spelling,
+    spool: Spool | None = None,
 ) -> Staged:
     types = [f"{key} {'FLOAT[]' if one.role == 'features' else 'VARCHAR'}" for key, one in fields.items()]
     texts = [key for key, one in fields.items() if one.role == "text"]
-    definitions = ["blank BOOLEAN", *types, *(f"{key}_key UHUGEINT" for key in texts)]
+    definitions = ["blank BOOLEAN", *types, *(f"{key}_key UUID" for key in texts)]
     space.run(f"CREATE TABLE {name}_read ({', '.join(definitions)})")
-    staged = Staged(space, name, fields, parts)
+    staged = Staged(space, name, fields, parts, spool=spool)
     chosen = [{key: one.columns(part) for key, one in fields.items()} for part in parts]
     for part, columns in zip(parts, chosen, strict=True):
         staged.starts.append(space.value(f"SELECT count(*) FROM {name}_read"))
@@ -130,15 +139,30 @@ def _insert(staged: Staged, part: Part, chosen: Mapping[str, list[Column]], spel
     for key, group in chosen.items():
         inputs = [(columns.index(column), part.kind(column)) for column in group]
         values.append(f"{_value(roles[key], inputs, mark)} AS {key}")
-    digests = [f"md5_number({key})" for key, role in roles.items() if role == "text"]
+    extras = [f"text_key({key}) AS {key}_key" for key, role in roles.items() if role == "text"]
+    # A spooled text stays in the table only if it is to be refused.
+    kept = f"* REPLACE (CASE WHEN {_is_past_limits('text')} THEN text END AS text)" if staged.spool else "*"
+    extras += ["text AS spooled"] if staged.spool else []
 
     def select(relation: str) -> str:
         tidy = ", ".join(f"trimmed(s{number}) AS t{number}" for number in range(len(cells)))
         read = ", ".join(f"{cell} AS s{number}" for number, cell in enumerate(cells))
-        return f"""SELECT {", ".join(["*", *digests])} FROM (SELECT blank, {", ".join(values)}
+        return f"""SELECT {", ".join([kept, *extras])} FROM (SELECT blank, {", ".join(values)}
             FROM (SELECT *, {tidy} FROM (SELECT *, {read} FROM {relation})))"""
 
-    part.insert(f"{staged.name}_read", columns, select)
+    pieces = part.read(columns, select)
+    staged.space.insert(f"{staged.name}_read", "FROM piece", _spooled(pieces, staged.spool))
+
+
+def _spooled(pieces: Iterable[pa.Table], spool: Spool | None) -> Iterator[pa.Table]:
+    for piece in pieces:
+        if spool:
+            spool.append(pa.table({"text": piece["spooled"]}))
+        yield piece.drop_columns("spooled") if spool else piece
+
+
+def _is_past_limits(key: str) -> str:
+    return f"strlen({key}) > {MAX_ROW_BYTES} OR contains({key}, {literal(TOO_DEEP)})"
 
 
 def _cell(name: str, kind: Kind) -> str:
@@ -195,11 +219,9 @@ def _with_point(cell: str, mark: str | None) -> str:
 def _check(staged: Staged, key: str, one: Field, columns: Sequence[Column]) -> None:
     if not columns or one.role == "features":
         return
-    too_long = f"strlen({key}) > {MAX_ROW_BYTES}"
-    too_deep = f"contains({key}, {literal(TOO_DEEP)})"
-    if staged.count(f"{too_long} OR {too_deep}"):
-        staged.refuse(key, too_long, f"over the limit of {MAX_ROW_BYTES >> 20} MiB")
-        staged.refuse(key, too_deep, f"nested past the limit of {MAX_NESTING} levels")
+    if staged.count(_is_past_limits(key)):
+        staged.refuse(key, f"strlen({key}) > {MAX_ROW_BYTES}", f"over the limit of {MAX_ROW_BYTES >> 20} MiB")
+        staged.refuse(key, _is_past_limits(key), f"nested past the limit of {MAX_NESTING} levels")
     if one.role == "id":
         # What a spreadsheet or a float column makes of a long number; distinct ids may have become one.
         staged.refuse(
@@ -208,5 +230,6 @@ def _check(staged: Staged, key: str, one: Field, columns: Sequence[Column]) -> N
             "the id {} is a long number that has been rounded; export the column again, as text",
         )
     nested = next((column for column in columns if column.path), None)
-    if nested and staged.count() and not staged.count(f"{key} IS NOT NULL"):
+    value = f"{key}_key" if one.role == "text" else key
+    if nested and staged.count() and not staged.count(f"{value} IS NOT NULL"):
         raise DataError(f"no row of {staged.parts[0].label} has the field {nested.name!r}")

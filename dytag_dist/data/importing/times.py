@@ -73,13 +73,10 @@ def _from_numbers(staged: Staged, known: TimeFormat | None, round_up: bool) -> T
     if known_or_plain.dtype == "int64" and (known_or_plain.decimals or round_up or not has_fractions):
         return _as_integers(staged, known_or_plain.decimals, round_up)
     # Floats in their shortest or 17-digit form are what they say; only longer decimals can merge.
-    merged = (
-        staged.space.value(f"""SELECT min(row) FROM (SELECT max(row) AS row FROM {staged.name}
-        GROUP BY time::DOUBLE HAVING min(TRY_CAST(time AS DECIMAL(38, 9))) <> max(TRY_CAST(time AS DECIMAL(38, 9))))
-        """)
-        if staged.count("strlen(time) > 16")
-        else None
-    )
+    merged = None
+    if staged.count("strlen(time) > 16"):
+        merged = staged.space.value(f"""SELECT min(row) FROM (SELECT max(row) AS row FROM {staged.name}
+            GROUP BY time::DOUBLE HAVING count(DISTINCT TRY_CAST(time AS DECIMAL(38, 9))) > 1)""")
     if merged is not None and not known:
         return _as_integers(staged, 9, round_up)
     if merged is not None and not round_up:

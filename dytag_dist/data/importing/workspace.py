@@ -18,12 +18,14 @@ MEMORY_LIMIT = "2GB"
 MAX_THREADS = 4  # each one needs its own buffers within the limit
 BATCH_ROWS = 16_384
 
-# Trimming reads a whole text, so it is done only where an end needs it.
+# `trim` decodes a whole text, at a third of an import's time. Anchored patterns read only its ends.
 _TIDY = r"""
 CREATE MACRO trimmed(s) AS CASE
-    WHEN ascii(s) IN (9, 10, 32, 160) OR suffix(s, ' ') OR suffix(s, chr(10)) OR suffix(s, chr(9))
+    WHEN unicode(s) IN (9, 10, 32, 160) OR suffix(s, ' ') OR suffix(s, chr(10)) OR suffix(s, chr(9))
         OR suffix(s, chr(160))
-    THEN nullif(trim(s, ' ' || chr(9) || chr(10) || chr(160)), '') WHEN s <> '' THEN s END;
+    THEN nullif(regexp_replace(regexp_replace(s, '[ \t\n\xa0]+$', ''), '^[ \t\n\xa0]+', ''), '')
+    WHEN s <> '' THEN s END;
+CREATE MACRO text_key(s) AS md5(s)::UUID;
 CREATE MACRO with_line_feeds(s) AS CASE
     WHEN contains(s, chr(13)) THEN regexp_replace(s, '\r\n?', chr(10), 'g') ELSE s END;
 """
@@ -49,6 +51,7 @@ class Workspace:
         self.run("SET disabled_optimizers = 'join_order,build_side_probe_side'")
         self.run("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SET enable_progress_bar = false")
         self.run("SET arrow_large_buffer_size = true; SET python_enable_replacements = false;" + _TIDY)
+        self.run("SET streaming_buffer_size = '128MB'")  # lets the readers work ahead of the consumer
         self.db.create_function("nested_text", _nested_text, ["VARCHAR"], "VARCHAR")
 
     def scratch_file(self) -> Path:
@@ -67,16 +70,20 @@ class Workspace:
     def table(self, sql: str) -> pa.Table:
         return self.db.sql(sql).to_arrow_table()
 
-    def batches(self, sql: str) -> Iterator[dict[str, pa.Array]]:
+    def stream(self, sql: str) -> Iterator[pa.Table]:
         for batch in self.db.sql(sql).to_arrow_reader(BATCH_ROWS):
-            yield dict(zip(batch.schema.names, batch.columns, strict=True))
+            yield pa.Table.from_batches([batch])
+
+    def batches(self, sql: str) -> Iterator[dict[str, pa.ChunkedArray]]:
+        for piece in self.stream(sql):
+            yield dict(zip(piece.column_names, piece.columns, strict=True))
 
     def insert(self, table: str, select: str, pieces: Iterable[pa.Table]) -> None:
         """Runs `INSERT INTO table select` for each piece, which `select` sees as `piece`."""
-        for piece in pieces:
-            self.db.register("piece", piece)
-            self.run(f"INSERT INTO {table} {select}")
-            self.db.unregister("piece")
+        with self.db.cursor() as cursor:  # the pieces may be streaming from the main connection
+            for piece in pieces:
+                cursor.register("piece", piece)
+                cursor.execute(f"INSERT INTO {table} {select}").fetchall()
 
 
 @contextmanager
