@@ -49,3 +49,19 @@ def s3(s3_server, monkeypatch):
     for key, value in s3_server.environment.items():
         monkeypatch.setenv(key, value)
     return s3_server.new_bucket()
+
+
+@pytest.fixture(scope="session")
+def _two_nodes(s3_server, tmp_path_factory):
+    from tests.support.ray_cluster import two_node_cluster
+
+    with two_node_cluster(tmp_path_factory.mktemp("nodes"), s3_server.environment) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def two_nodes(_two_nodes, monkeypatch):
+    """A shared two-node Ray cluster whose nodes can reach the `s3` fixture, with its token set."""
+    for key, value in _two_nodes.environment.items():
+        monkeypatch.setenv(key, value)
+    return _two_nodes

@@ -19,6 +19,8 @@ COMMANDS = {
     "cache": ("cache", "list, warm or prune this machine's cache"),
     "train": ("train", "train a model, or resume its run"),
     "evaluate": ("evaluate", "measure a run's best weights"),
+    "doctor": ("doctor", "check Ray, devices, collectives and storage on every node"),
+    "submit": ("submit", "run a command on a Ray cluster, or list, follow and stop jobs"),
 }
 
 

@@ -47,7 +47,7 @@ def keep(start: Callable[[Path], str]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def start_node(folder: Path, name: str, *, head: bool, dashboard: bool = False, **params: Any) -> Any:
+def start_node(folder: Path, name: str, *, head: bool, **params: Any) -> Any:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -55,8 +55,6 @@ def start_node(folder: Path, name: str, *, head: bool, dashboard: bool = False, 
         def start_api_server(self, **options: Any) -> None:
             # Ray starts this server even without a dashboard, to probe cloud metadata addresses.
             self._webui_url = None
-            if dashboard:
-                super().start_api_server(**options)
 
     if len(bytes(folder / f"{name}.raylet")) > SOCKET_PATH_LIMIT:
         raise OSError(f"{folder.parent} is too long a path for Ray's sockets; set TMPDIR to a shorter one")
@@ -65,7 +63,7 @@ def start_node(folder: Path, name: str, *, head: bool, dashboard: bool = False, 
         "raylet_socket_name": str(folder / f"{name}.raylet"),
         "plasma_store_socket_name": str(folder / f"{name}.plasma"),
         "object_store_memory": min(OBJECT_STORE_BYTES, psutil.virtual_memory().available // 4),
-        "include_dashboard": dashboard,
+        "include_dashboard": False,
         "include_log_monitor": False,
         "no_monitor": True,
         "dashboard_agent_listen_port": 0,

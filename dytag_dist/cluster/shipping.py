@@ -1,6 +1,8 @@
 """The code that travels to a cluster: this package, and the user's modules in the working directory."""
 
+import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -25,6 +27,11 @@ def stage_code(target: Path, extra: Iterable[Path] = ()) -> None:
     for name, file in sources.items():
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, target / name)
+
+
+def expose_interpreter() -> None:
+    """Runs in the process that starts a job's shell, where `python` may not be the one that runs Ray."""
+    os.environ["DYTAG_PYTHON"] = sys.executable
 
 
 def _own_modules(folder: Path) -> Iterator[Path]:

@@ -38,7 +38,10 @@ def run_on_workers(job: Callable[[Any], T], config: ClusterConfig, control: Cont
             try:
                 return attempt(job, config, shape, control)
             except RoomTaken:
-                continue
+                if time.monotonic() > deadline:
+                    raise ClusterError(
+                        f"other jobs took the free resources for all of cluster.max_wait={config.max_wait:g} s"
+                    ) from None
             except GroupLost as loss:
                 if control.should_stop():
                     raise Preempted(f"stopped, but {loss}; the same command resumes") from None

@@ -1,0 +1,34 @@
+import pytest
+
+from dytag_dist.cli import main
+from dytag_dist.cluster.session import ray_session
+from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.errors import ClusterError
+from dytag_dist.storage import Location
+
+
+def test_doctor_reports_on_each_node_and_fails_on_a_missing_dataset(
+    two_nodes, s3, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    words = [f"cluster.address={two_nodes.address}", f"data.path={s3}/absent", f"run.dir={s3}/run"]
+    assert main(["doctor", *words]) == 1
+    output = capsys.readouterr().out
+    verdicts = [tuple(line.split()[:2]) for line in output.splitlines()[:-1]]
+    assert [verdict for verdict in verdicts if verdict[0] != "ok"] == [("FAIL", "data.path")] * 2
+    for subject in ("software", "deepspeed", "cache", "run.dir", "device"):
+        assert verdicts.count(("ok", subject)) == 2
+    assert all(str(cache) in output for cache in two_nodes.caches)
+    assert "2 worker(s) agree over gloo" in output
+    assert Location(s3).names() == []
+
+
+def test_a_destination_that_the_nodes_do_not_share_is_found(two_nodes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ray_session(ClusterConfig(address=two_nodes.address)):
+        from dytag_dist.cluster.nodes import check_paths
+
+        # Every process has a memory file system of its own, as every node has a disk.
+        with pytest.raises(ClusterError, match="memory://run is not on storage that all nodes share"):
+            check_paths([], [str(tmp_path / "new/run"), "memory://run"])
+    assert not list(tmp_path.iterdir())
