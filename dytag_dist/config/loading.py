@@ -1,29 +1,33 @@
 """Configs from YAML files and `key=value` words, and back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import yaml
 
+from dytag_dist.config.base import Section
 from dytag_dist.config.schema import Config
+from dytag_dist.config.yaml_values import MAX_BYTES, MAX_DEPTH, KeyPath, parse_yaml, scalar
 from dytag_dist.errors import ConfigError
 from dytag_dist.storage import Location
 
+_CONTAINERS = {list, tuple, dict}
+
 
 def load_config(path: str | None = None, overrides: Sequence[str] = ()) -> Config:
-    values = _parse_yaml(Location(path).read_bytes(), path) if path else None
-    if not isinstance(values, dict | None):
-        raise ConfigError(f"{path} must hold `key: value` lines")
-    return Config.parse(_merged(_merged({}, values or {}), parse_overrides(overrides)))
+    return Config.parse(_merged(_read(path) if path else {}, parse_overrides(overrides)))
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
-    changes = {}
+    changes: dict[str, Any] = {}
     for word in words:
         key, equals, value = word.partition("=")
-        if not equals:
-            raise ConfigError(f"expected KEY=VALUE, got {word!r}")
-        changes[key] = _parse_yaml(value, word)
+        if not equals or not key or key.count(".") > MAX_DEPTH:
+            raise ConfigError(f"expected KEY=VALUE, got {word[:100]!r}")
+        changes.pop(key, None)  # the last word wins, also over one between that set the whole section
+        changes[key] = _override(key, value)
     return changes
 
 
@@ -36,11 +40,69 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{origin} is not valid YAML: {error}") from None
+def _read(path: str) -> dict[str, Any]:
+    with Location(path).open() as file:
+        values = parse_yaml(file.read(MAX_BYTES + 1), path, _is_text)
+    if not isinstance(values, dict | None):
+        raise ConfigError(f"{path} must hold `key: value` lines")
+    seen = set()
+    for key in _leaf_keys(values or {}):
+        if key in seen:
+            raise ConfigError(f"{path}: {key} is given twice; keep one")
+        if key.count(".") > MAX_DEPTH:
+            raise ConfigError(f"{path} is nested past the limit of {MAX_DEPTH} levels")
+        seen.add(key)
+    # A section whose lines are all commented out reads as null.
+    given = {key: v for key, v in (values or {}).items() if v is not None or not _is_section(key)}
+    return _merged({}, given)
+
+
+def _leaf_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in values.items():
+        yield from _leaf_keys(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
+
+
+def _override(key: str, value: str) -> Any:
+    """The shell has already done the quoting, so a path is taken as typed, whatever it holds."""
+    path = tuple(key.split("."))
+    kinds = _kinds(path)
+    if _is_text(path) and not kinds & _CONTAINERS:
+        if value in ("", "null") and NoneType in kinds:
+            return None
+        return value[1:-1] if re.fullmatch(r"(['\"])[^'\"]*\1", value) else value
+    return parse_yaml(value, key, _is_text, path) if value.startswith(tuple("[{'\"")) else scalar(value)
+
+
+def _is_text(path: KeyPath) -> bool:
+    return _kinds(path) - _CONTAINERS - {NoneType} == {str}
+
+
+def _is_section(key: str) -> bool:
+    kinds = _kinds(tuple(key.split(".")))
+    return NoneType not in kinds and any(map(_is_section_type, kinds))
+
+
+def _is_section_type(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Section)
+
+
+def _kinds(path: KeyPath) -> set[Any]:
+    """The types that the schema allows at that key, and within it. None are known for a model's own keys."""
+    kinds: set[Any] = {Config}
+    for name in path:
+        fields = [kind.model_fields.get(name) for kind in kinds if _is_section_type(kind)]
+        kinds = {kind for field in fields if field for kind in _members(field.annotation)}
+    return kinds
+
+
+def _members(annotation: Any) -> set[Any]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return {type(choice) for choice in arguments}
+    if origin is Annotated:
+        return _members(arguments[0])
+    inner = {kind for argument in arguments if argument is not ... for kind in _members(argument)}
+    return inner | ({origin} & _CONTAINERS) if arguments else {annotation}
 
 
 def _merged(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
