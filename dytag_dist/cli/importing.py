@@ -7,7 +7,7 @@ from typing import Any
 from dytag_dist.api.datasets import dataset_info, import_dataset
 from dytag_dist.cli.info import print_info
 
-_REPEATED: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "COL"}
+_REPEATED: dict[str, Any] = {"action": "append", "default": [], "metavar": "COL"}
 _HEADERLESS: dict[str, Any] = {
     "type": lambda names: [name.strip() for name in names.split(",")],
     "default": [],

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dytag_dist.data.importing.part import cut
 from dytag_dist.data.importing.staging import Staged
-from dytag_dist.data.importing.workspace import literal
+from dytag_dist.data.importing.workspace import BATCH_ROWS, literal
 from dytag_dist.errors import DataError
 
 UNREADABLE = "cannot read {} as a time; mend it, or give its pattern, as in --time-format '%d.%m.%Y %H:%M'"
@@ -98,7 +98,8 @@ def _split_clock(staged: Staged) -> None:
 def _read_days(staged: Staged) -> dict[str, tuple[int, Readings]]:
     """Each distinct day, in order, with its first row."""
     readings = {}
-    for batch in staged.space.batches("SELECT day, min(row) AS row FROM clocks GROUP BY day ORDER BY row"):
+    days = staged.space.table("SELECT day, min(row) AS row FROM clocks GROUP BY day ORDER BY row")
+    for batch in days.to_batches(BATCH_ROWS):
         for text, row in zip(batch["day"].to_pylist(), batch["row"].to_pylist(), strict=True):
             readings[text] = (row, _readings(text))
             if not any(readings[text][1]):

@@ -1,0 +1,93 @@
+from datetime import UTC, datetime, timedelta
+
+import pyarrow as pa
+import pytest
+
+from dytag_dist.errors import DataError
+from tests.support.importing import events
+
+
+def table(times):
+    return pa.table({"src": [f"u{n}" for n in range(len(times))], "dst": ["b"] * len(times), "time": times})
+
+
+def read(load, times, **options):
+    """The stored times, in input order."""
+    by_source = {row[0]: row[2] for row in events(load(table(times), **options))}
+    return [by_source[f"u{n}"] for n in range(len(times))]
+
+
+def micros(*fields):
+    return (datetime(*fields, tzinfo=UTC) - datetime(1970, 1, 1, tzinfo=UTC)) // timedelta(microseconds=1)
+
+
+def test_spellings_of_one_moment_in_another_time_zone(load, monkeypatch):
+    monkeypatch.setenv("TZ", "Asia/Tokyo")
+    spellings = [
+        "2024-03-25T14:05:00",
+        "2024-03-25 14:05:00Z",
+        "2024-03-25 14:05:00+00:00",
+        "2024-03-25T19:35:00.000+05:30",
+        "2024-03-25 09:05:00-05",
+        "2024-03-25 14:05:00 UTC",
+        "2024/3/25 14:05",
+        "20240325T140500Z",
+        "25.03.2024 14:05",
+        "25/03/24 2:05 PM",
+        "25-Mar-24 14:05",
+        "March 25th, 2024 at 2:05\u202fpm",
+        "Mon, 25 Mar 2024 07:05:00 -0700 (PDT)",
+        "Mon Mar 25 14:05:00 +0000 2024",
+        "25/Mar/2024:15:05:00 +0100",
+    ]
+    assert read(load, spellings) == [micros(2024, 3, 25, 14, 5)] * len(spellings)
+
+
+@pytest.mark.parametrize(
+    ("times", "options", "expected"),
+    [
+        (["01/02/2024", "13/02/2024"], {}, micros(2024, 2, 1)),
+        (["01/02/2024", "02/13/2024"], {}, micros(2024, 1, 2)),
+        (["02 3, 2014", "02 28, 2014"], {}, micros(2014, 2, 3)),
+        (["01/02/2024"], {"day_first": True}, micros(2024, 2, 1)),
+        (["1/2/2024 12:30 AM"], {"day_first": False}, micros(2024, 1, 2, 0, 30)),
+        (["24-02-01"], {"time_format": "%y-%m-%d"}, micros(2024, 2, 1)),
+        (["20240201"], {}, micros(2024, 2, 1)),
+        (["20240201"], {"time_format": "number"}, 20240201),
+        (["1500-01-01"], {}, micros(1500, 1, 1)),
+        (["2024-02-01T00:00:00.123456789"], {}, micros(2024, 2, 1) * 1000 + 123456789),
+        (pa.array([1700000000123456789], pa.timestamp("ns", "Asia/Tokyo")), {}, 1700000000123456789),
+        (["1700000000123456789", "5.0"], {}, 1700000000123456789),
+        (["1700000000.123456789", "1700000000.123456790"], {}, 1700000000123456789),
+        (["1.5", "-2"], {}, 1.5),
+        (["1.7e+09"], {}, 1700000000),
+        (["1,234"], {"decimal": "."}, 1234),
+    ],
+)
+def test_first_time(load, times, options, expected):
+    first = read(load, times, **options)[0]
+    assert (first, type(first)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (["01/01/2024", "01/02/2024"], "row 2.*2024-02-01 or 2024-01-02.*--day-first"),
+        (["13/01/2024", "01/13/2024"], "row 2.*no date if the day comes first"),
+        (["2024-01-01", "2024-02-30"], "row 2, column 'time': cannot read '2024-02-30'"),
+        (["2024-01-01 25:00"], "cannot read"),
+        (["2024-01-01 10:00 CST"], "cannot read"),
+        (["10:00:00"], "cannot read"),
+        (["24-02-01"], "--time-format"),
+        (["2024-01-01", "2024-01-02", "17"], "row 3.*is a number"),
+        (["1", "2", "soon"], "row 3.*'soon' is not a plain number"),
+        (["1", "inf"], "row 2"),
+        (["1,234"], "--decimal"),
+        (["1.39355E+09"], "rounded by a spreadsheet"),
+        ([str(2**63)], "64 bits"),
+        (["1500-01-01", "2024-02-01T00:00:00.123456789"], "1678"),
+    ],
+)
+def test_refused_times(load, times, message):
+    with pytest.raises(DataError, match=message):
+        load(table(times))
