@@ -23,3 +23,7 @@ class ClusterError(DytagError):
 
 class RunError(DytagError):
     """A run cannot start, continue or be opened."""
+
+
+class Preempted(DytagError):
+    """A job was told to stop, and has saved what it needs to resume."""

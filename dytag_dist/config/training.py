@@ -48,12 +48,14 @@ class TrainConfig(Section):
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto`: bf16 where it is fast.")
     start_fraction: float = Field(0, ge=0, lt=1, description="Skip this share of the training period.")
     checkpoint_steps: PositiveInt | None = Field(None, description="Also checkpoint every so many steps.")
-    keep_checkpoints: PositiveInt = Field(2, description="Older checkpoints are deleted.")
+    checkpoint_minutes: PositiveFloat = Field(10, description="And at least this often.")
+    keep_checkpoints: PositiveInt = Field(2, description="Older ones are deleted, but for the best.")
     groups: PositiveInt = Field(1, description="Throughput mode: groups of workers with their own memory.")
 
 
 class EvalConfig(Section):
     enabled: bool = Field(True, description="False skips validation and test.")
+    test: bool = Field(True, description="False validates only, and leaves the test period unread.")
     metric: str | None = Field(None, description="Selects the best weights: `ap`, `inductive.auc`, ...")
     batch_size: PositiveInt = Field(1000, description="Events scored at once, over all workers.")
     every_steps: PositiveInt | None = Field(None, description="Validate this often, not once an epoch.")

@@ -1,0 +1,58 @@
+"""Training and evaluating runs."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from dytag_dist.api.console import console
+from dytag_dist.api.encoding import encode
+from dytag_dist.config import Config
+from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.training.control import Control
+from dytag_dist.training.jobs import best_step, evaluate_job, train_job
+from dytag_dist.training.resolving import (
+    PLACE_KEYS,
+    differences,
+    for_evaluation,
+    has_begun,
+    require_resumable,
+    resolve,
+)
+from dytag_dist.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Trains a model, or resumes its run. Returns the content of `metrics.json`, and the folder as `run`."""
+    config = resolve(config)
+    run = RunFolder(str(config.run.dir))
+    metrics = None
+    if has_begun(run):
+        require_resumable(config, run)
+        metrics = None if differences(run.config(), config, PLACE_KEYS) else run.metrics()
+        logger.info("%s is already finished" if metrics else "resuming %s", run.location)
+    if metrics is None:
+        encode(config)
+        metrics = run_job(partial(train_job, config), config.cluster)
+    return {"run": run.location.url, **metrics}
+
+
+def evaluate(run: str, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Validation and test figures of a run's best weights. The run is left as it is."""
+    folder = RunFolder(run)
+    config = for_evaluation(folder, changes or {})
+    figures = run_job(partial(evaluate_job, config, best_step(folder)), config.cluster)
+    return {"run": folder.location.url, **figures}
+
+
+def run_job(job: Callable[[Control], T], cluster: ClusterConfig) -> T:
+    """In this process if one local worker is enough; else on Ray Train."""
+    with console() as control:
+        if cluster.workers == 1 and cluster.address is None:
+            return job(control)
+        from dytag_dist.cluster.workers import run_on_workers
+
+        return run_on_workers(job, cluster, control)

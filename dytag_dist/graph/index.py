@@ -1,0 +1,47 @@
+"""Which events a node took part in before a given moment."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class TemporalIndex:
+    """Sorted `owner * (events + 1) + event` keys. Events are numbered in time order, so that is enough.
+
+    A `cut` is the number of events that precede a moment.
+    """
+
+    def __init__(self, keys: Tensor, events: int) -> None:
+        self.keys = keys
+        self.stride = events + 1
+
+    def span(self, owners: Tensor, cuts: Tensor) -> tuple[Tensor, Tensor]:
+        """Where each owner's events before its cut begin and end among the keys."""
+        base = owners * self.stride
+        return torch.searchsorted(self.keys, base), torch.searchsorted(self.keys, base + cuts)
+
+    def latest(self, owners: Tensor, cuts: Tensor, count: int) -> Tensor:
+        """[owners, count] events before each cut, newest first, then -1."""
+        first, end = self.span(owners, cuts)
+        slots = end[:, None] - 1 - torch.arange(count, device=owners.device)
+        return self._events_at(slots, slots >= first[:, None])
+
+    def drawn(self, owners: Tensor, cuts: Tensor, draws: Tensor) -> Tensor:
+        """One event before the cut for each of [owners, count] random integers; -1 where there is none."""
+        first, end = (bound[:, None] for bound in self.span(owners, cuts))
+        slots = first + draws % (end - first).clamp(min=1)
+        return self._events_at(slots, slots < end)
+
+    def _events_at(self, slots: Tensor, real: Tensor) -> Tensor:
+        return torch.where(real, self.keys[slots * real] % self.stride, -1)
+
+
+def node_keys(src: np.ndarray, dst: np.ndarray, events: np.ndarray) -> np.ndarray:
+    """Index keys that list each of `events` under both its ends, and a self-loop once."""
+    stride = len(src) + 1
+    sources, destinations = src[events], dst[events]
+    keys = np.concatenate(
+        [sources * stride + events, (destinations * stride + events)[sources != destinations]]
+    )
+    keys.sort()
+    return keys

@@ -1,0 +1,84 @@
+"""Training, validation and test periods, and which nodes training has seen."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dytag_dist.config.training import SplitConfig
+from dytag_dist.data.arrays import GraphArrays
+from dytag_dist.data.cache import MachineCache
+from dytag_dist.errors import DataError
+from dytag_dist.graph.hashing import keyed_integers
+from dytag_dist.graph.index import TemporalIndex, node_keys
+
+TRAINING, VALIDATION, LATER = range(3)
+
+
+@dataclass(frozen=True)
+class Splits:
+    periods: dict[str, range]  # event numbers of "train", "validation" and "test"
+    train_events: Tensor  # the training period's, less those of withheld nodes
+    first_seen: Tensor  # [nodes] TRAINING, VALIDATION or LATER
+    train_destinations: Tensor  # sorted, distinct
+    destinations: Tensor
+    train_index: TemporalIndex | None  # None when nothing is withheld: the whole index then serves
+
+    @classmethod
+    def of(cls, graph: GraphArrays, config: SplitConfig, cache: MachineCache) -> Self:
+        periods = cut_periods(graph.time, config)
+        key = {"kind": "splits", "graph": graph.fingerprint, **config.model_dump()}
+        stored = cache.arrays(key, lambda folder: _build(folder, graph, config, periods))
+        arrays = {name: torch.from_numpy(array) for name, array in stored.items()}
+        keys = arrays.pop("train_keys", None)
+        return cls(periods, **arrays, train_index=None if keys is None else TemporalIndex(keys, graph.events))
+
+
+def cut_periods(time: np.ndarray, config: SplitConfig) -> dict[str, range]:
+    """Cuts at time quantiles, so that no timestamp straddles two periods."""
+    first, second = (
+        int(np.searchsorted(time, time[int(quantile * (len(time) - 1))], side="right"))
+        for quantile in (config.train, config.validation)
+    )
+    periods = {"train": range(first), "validation": range(first, second), "test": range(second, len(time))}
+    for name, period in periods.items():
+        if not period:
+            raise DataError(
+                f"the {name} split is empty: cutting {len(time):,} events with {len(np.unique(time)):,} "
+                f"distinct times at the {config.train} and {config.validation} quantiles leaves it none; "
+                "set split.train and split.validation, or import finer times"
+            )
+    return periods
+
+
+def _build(folder: Path, graph: GraphArrays, config: SplitConfig, periods: dict[str, range]) -> None:
+    train, validation = periods["train"], periods["validation"]
+    events = np.arange(train.stop)
+    if config.withheld_nodes:
+        withheld = _withheld_nodes(graph, config, train.stop)
+        events = events[~(withheld[graph.src[events]] | withheld[graph.dst[events]])]
+        if not len(events):
+            raise DataError("the train split is empty once nodes are withheld; lower split.withheld_nodes")
+        np.save(folder / "train_keys.npy", node_keys(graph.src, graph.dst, events))
+    first_seen = np.full(graph.nodes, LATER, np.int8)
+    for period, chosen in ((VALIDATION, slice(validation.start, validation.stop)), (TRAINING, events)):
+        first_seen[graph.src[chosen]] = first_seen[graph.dst[chosen]] = period
+    np.save(folder / "train_events.npy", events)
+    np.save(folder / "first_seen.npy", first_seen)
+    np.save(folder / "train_destinations.npy", distinct_nodes(graph.dst[events]))
+    np.save(folder / "destinations.npy", distinct_nodes(graph.dst))
+
+
+def distinct_nodes(nodes: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.bincount(nodes))
+
+
+def _withheld_nodes(graph: GraphArrays, config: SplitConfig, train_end: int) -> np.ndarray:
+    active = torch.from_numpy(distinct_nodes(np.concatenate([graph.src[train_end:], graph.dst[train_end:]])))
+    shuffled = active[keyed_integers(config.seed, active).argsort()]
+    withheld = np.zeros(graph.nodes, bool)
+    withheld[shuffled[: int((config.withheld_nodes or 0) * graph.nodes)].numpy()] = True
+    return withheld

@@ -1,0 +1,103 @@
+"""What the loop expects of a model. A model knows nothing of Ray, ranks or storage."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from dytag_dist.config import Config
+from dytag_dist.config.base import Section
+from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.timescale import TimeScale
+from dytag_dist.models.layers.decoder import PairDecoder
+from dytag_dist.store.memory import StateLayout, Writes
+from dytag_dist.store.view import GraphView
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """What a dataset and a task fix about a model."""
+
+    node_width: int  # 0 where nodes have no features
+    event_width: int
+    time: TimeScale
+    outputs: int  # logits for each pair
+
+
+class ModelSettings(Section):
+    """The `model.*` keys. A model adds its own, and changes the defaults."""
+
+    dim: PositiveInt = Field(172, description="Embedding size.")
+    neighbors: PositiveInt = Field(10, description="Earlier events read for each node.")
+    dropout: float = Field(0.1, ge=0, lt=1, description="Dropout rate.")
+    time_dim: PositiveInt = Field(100, description="Width of the time encoding.")
+
+    def check(self, config: Config) -> None:
+        """Raises `ConfigError` if the rest of the config does not suit these settings."""
+
+
+class AttentionSettings(ModelSettings):
+    heads: PositiveInt = Field(2, description="Attention heads.")
+
+    @model_validator(mode="after")
+    def _heads_divide_dim(self) -> Self:
+        if self.dim % self.heads:
+            raise ValueError(f"model.dim ({self.dim}) must be a multiple of model.heads ({self.heads})")
+        return self
+
+
+@dataclass
+class Output:
+    logits: Tensor | None = None  # [events, candidates, outputs]
+    embeddings: Tensor | None = None  # [queries, dim], from models that embed each node alone
+    writes: Writes | None = None  # from models with state
+    statistics: dict[str, Tensor] = field(default_factory=dict)  # [queries, ...] each, for `penalties`
+    details: dict[str, Tensor] = field(default_factory=dict)  # [queries, ...] each, for reports
+
+
+class Model(nn.Module):
+    Settings: ClassVar[type[ModelSettings]] = ModelSettings
+    learning_rate: ClassVar[float] = 1e-4  # the default of `train.lr`
+    search_space: ClassVar[dict[str, Any]] = {  # the default of `tune.space`
+        "model.dim": [64, 128, 256],
+        "model.neighbors": [5, 10, 20],
+        "train.lr": {"low": 1e-4, "high": 3e-3, "log": True},
+    }
+
+    def __init__(self, settings: Any, shape: ModelShape) -> None:
+        super().__init__()
+        self.settings = settings
+        self.state: StateLayout | None = None  # set by a model that keeps node memory
+        self.independent = True  # False if a score depends on the other pairs of its batch
+
+    def plan(self, graph: GraphView, queries: Queries) -> Any:
+        """Asks the graph for what `forward` needs. Runs ahead of the step, so it must not use weights.
+
+        The result is tensors, in any nesting of dataclasses, tuples, lists and dicts.
+        """
+        raise NotImplementedError
+
+    def forward(self, queries: Queries, plan: Any) -> Output:
+        raise NotImplementedError
+
+    def penalties(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Named terms of the loss, from the means of `Output.statistics` over all workers' pair ends."""
+        return {}
+
+
+class NodeModel(Model):
+    """Embeds each (node, time) on its own, and scores a pair from its two embeddings."""
+
+    def __init__(self, settings: Any, shape: ModelShape) -> None:
+        super().__init__(settings, shape)
+        self.decoder = PairDecoder(settings.dim, shape.outputs)
+
+    def embed(self, queries: Queries, plan: Any) -> Output:
+        raise NotImplementedError
+
+    def forward(self, queries: Queries, plan: Any) -> Output:
+        output = self.embed(queries, plan)
+        if queries.scored:
+            output.logits = self.decoder(output.embeddings, queries)
+        return output

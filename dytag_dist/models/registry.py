@@ -1,0 +1,36 @@
+"""Models by name."""
+
+import pkgutil
+
+from dytag_dist.config.training import ModelConfig
+from dytag_dist.errors import ConfigError
+from dytag_dist.models.base import Model, ModelSettings, ModelShape
+
+MODELS = {
+    "moment": "dytag_dist.models.moment:MoMent",
+    "mpfa": "dytag_dist.models.mpfa:MPFA",
+    "tgn": "dytag_dist.models.tgn:TGN",
+    "jodie": "dytag_dist.models.jodie:JODIE",
+    "dyrep": "dytag_dist.models.dyrep:DyRep",
+}
+
+
+def model_class(name: str) -> type[Model]:
+    """A built-in model, or the class that `module:Class` names."""
+    if name not in MODELS and ":" not in name:
+        raise ConfigError(f"unknown model {name!r}; choose from {', '.join(MODELS)}, or give module:Class")
+    try:
+        found = pkgutil.resolve_name(MODELS.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"cannot load the model {name}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Model)):
+        raise ConfigError(f"{name} is not a subclass of dytag_dist.models.base.Model")
+    return found
+
+
+def model_settings(config: ModelConfig) -> ModelSettings:
+    return model_class(config.name).Settings.parse(config.model_extra or {}, prefix="model.")
+
+
+def build_model(config: ModelConfig, shape: ModelShape) -> Model:
+    return model_class(config.name)(model_settings(config), shape)

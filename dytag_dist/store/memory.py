@@ -1,0 +1,205 @@
+"""Node memory that advances by windows, and gives the same values on any number of workers.
+
+A node's row holds its memory and the one message that is still to be applied to it. The model applies that
+message whenever it reads the row, which is how its update weights get a gradient. What the events of a
+window write is staged, and reaches the table when the next window opens.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from dytag_dist.graph.stream import Stream
+from dytag_dist.store.features import FeatureTable, Rows
+from dytag_dist.store.table import Home, Route, ShardedTable
+from dytag_dist.store.world import World
+
+Part = dict[str, Tensor]
+_PART_BYTES = 64 << 20
+_NODE, _ORDER, _COUNT = range(3)  # the columns of a staged write's key
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """What a model keeps between batches."""
+
+    window: int | None  # events after which a window closes; None for the training batch size
+    memory: int  # floats a node
+    message: int  # floats a pending message, beside its event's features
+    record: int = 0  # floats an event
+    aggregation: Literal["last", "mean"] = "last"
+
+    def row_width(self, event_width: int) -> int:
+        # The last message only refers to its event's features; a mean has to hold them.
+        return self.memory + self.message + (event_width if self.aggregation == "mean" else 0)
+
+
+@dataclass(frozen=True)
+class NodeRows:
+    """The rows of those asked-for nodes that were ever written. The others' memory is zero."""
+
+    slots: Tensor  # for each node asked for, its row here, or `len(memory)`
+    memory: Tensor
+    message: Tensor
+    event: Rows  # features of the message's event
+    last_event: Tensor  # for each node asked for, the last event written to it, or -1; on the host
+
+
+@dataclass(frozen=True)
+class Writes:
+    """What some events leave behind: rows for their sources, then for their destinations."""
+
+    memory: Tensor  # [2 * events, layout.memory], with the pending message applied
+    message: Tensor  # [2 * events, layout.message]
+    record: Tensor | None = None  # [events, layout.record]
+
+
+@dataclass(frozen=True)
+class StateHomes:
+    nodes: Home
+    records: Home
+    scratch: Path
+
+
+class NodeMemory:
+    """Every method but `snapshot` is a collective."""
+
+    def __init__(
+        self,
+        layout: StateLayout,
+        nodes: int,
+        stream: Stream,
+        features: FeatureTable,
+        world: World,
+        homes: StateHomes,
+    ) -> None:
+        self.layout, self.stream, self.features, self.world = layout, stream, features, world
+        self.window = 0  # events before this one are in the table
+        self.recorded = range(0)  # events that may have a record
+        self.staged: list[tuple[Tensor, Tensor]] = []
+        zeros = partial(ShardedTable.zeros, world=world, scratch=homes.scratch)
+        self.rows = zeros(nodes, layout.row_width(features.width), "float32", home=homes.nodes)
+        # The last event plus one, which also gives the last-update time. Planning reads it, so on the host.
+        self.clock = zeros(nodes, 1, "int64", home="host")
+        self.records = zeros(
+            len(stream.src) if layout.record else 0,
+            layout.record,
+            "float32",
+            home=homes.records if layout.record else "host",
+        )
+
+    def read(self, nodes: Tensor) -> NodeRows:
+        """`nodes` are distinct."""
+        route = Route(nodes, self.world)
+        last_event = self.clock.read(route, nodes.device)[:, 0] - 1
+        written = last_event >= 0
+        rows = self.rows.read(Route(nodes[written], self.world), self.world.device)
+        memory, message, features = rows.tensor_split(
+            [self.layout.memory, self.layout.memory + self.layout.message], dim=1
+        )
+        if self.layout.aggregation == "mean":
+            event = Rows(torch.arange(len(rows), device=rows.device), features)
+        else:
+            event = self.features.read(last_event[written])
+        slots = torch.where(written, written.cumsum(0) - 1, len(rows))
+        return NodeRows(slots.to(rows.device), memory, message, event, last_event)
+
+    def read_records(self, events: Tensor) -> Rows:
+        """Zeros for event -1, and for events of the open window, lest a score depend on the batch size."""
+        ids, index = torch.where(events < self.window, events, -1).unique(return_inverse=True)
+        real = ids[ids >= 0]
+        values = self.records.read(Route(real, self.world), self.world.device)
+        if len(real) < len(ids):
+            values = torch.nn.functional.pad(values, (0, 0, 1, 0))
+        return Rows(index.to(values.device), values)
+
+    def stage(self, batch: Tensor, events: Tensor, writes: Writes) -> None:
+        """Takes the writes of `events`, this worker's share of `batch`; a filler event's are dropped."""
+        count, ends = len(events), 2 * len(events)
+        values = [writes.memory[:ends], writes.message[:ends]]
+        if self.layout.aggregation == "mean":
+            features = self.features.read(events.repeat(2))
+            values.append(features.values[features.index])
+        nodes = torch.cat([self.stream.src[events], self.stream.dst[events]])
+        order = torch.cat([2 * events, 2 * events + 1])
+        keys = torch.stack([nodes, order, torch.ones_like(nodes)], dim=1)
+        keys, rows = self._one_per_node(keys, torch.cat([part.detach().float() for part in values], dim=1))
+        self.staged.append((keys, rows.to(self.rows.shard.device)))
+        if writes.record is not None and len(batch):
+            self.records.write(Route(events, self.world), writes.record[:count].detach().float())
+            self.recorded = range(self.recorded.start if self.recorded else int(batch[0]), int(batch[-1]) + 1)
+
+    def open_window(self, start: int) -> None:
+        """Closes the open window, unless it is the one that begins at event `start`."""
+        if start == self.window:
+            return
+        keys, rows = self._staged_together()
+        route = Route(keys[:, _NODE], self.world)
+        keys, rows = route.to_owners(keys), route.to_owners(rows.to(self.world.device))
+        if self.world.size > 1:
+            keys, rows = self._one_per_node(keys, rows)
+        if self.layout.aggregation == "mean":
+            rows[:, self.layout.memory :] /= keys[:, _COUNT, None].to(rows.device)
+        self.rows.put(keys[:, _NODE], rows)
+        self.clock.put(keys[:, _NODE], keys[:, _ORDER, None] // 2 + 1)
+        self.window, self.staged = start, []
+
+    def snapshot(self) -> list[Part]:
+        """Host copies of this worker's written rows and staged writes, keyed by node."""
+        nodes = self.clock.shard[:, 0].nonzero()[:, 0] * self.world.size + self.world.rank
+        keys, rows = self._staged_together()
+        position = torch.tensor([self.window, self.recorded.start, self.recorded.stop])
+        parts = [{"position": position, "staged_keys": keys, "staged_rows": rows.cpu()}]
+        for ids in self._pieces(nodes, self.rows):
+            parts.append({"nodes": ids, "clock": self.clock.get(ids), "rows": self.rows.get(ids)})
+        return parts
+
+    def records_since(self, event: int) -> Iterator[Callable[[], Part]]:
+        """Readers of this worker's records from `event` on. Records never change, so these can run later."""
+        table = self.records
+        for ids in self._pieces(table.owned(max(event, self.recorded.start), self.recorded.stop), table):
+            yield partial(lambda ids: {"events": ids, "records": table.get(ids)}, ids)
+
+    def restore(self, part: Part) -> None:
+        """Takes in one part, saved by any number of workers. A worker with none left passes `{}`."""
+        for key, name, table in (
+            ("nodes", "rows", self.rows),
+            ("nodes", "clock", self.clock),
+            ("events", "records", self.records),
+        ):
+            if table.shard.shape[1]:
+                ids = part.get(key, torch.empty(0, dtype=torch.int64))
+                table.write(Route(ids, self.world), part.get(name, table.shard[:0].cpu()))
+        if "staged_keys" in part:
+            self.staged.append((part["staged_keys"], part["staged_rows"].to(self.rows.shard.device)))
+        for position in self.world.gather(part["position"].tolist() if "position" in part else None):
+            if position:
+                self.window, self.recorded = position[0], range(*position[1:])
+
+    def _staged_together(self) -> tuple[Tensor, Tensor]:
+        if not self.staged:
+            return torch.empty((0, 3), dtype=torch.int64), self.rows.shard[:0].clone()
+        keys, rows = zip(*self.staged, strict=True)
+        return self._one_per_node(torch.cat(keys), torch.cat(rows))
+
+    def _one_per_node(self, keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each node's newest write; for a mean, with the sum and the count of all its messages."""
+        by_age = keys[:, _ORDER].argsort()
+        nodes, slots = keys[by_age, _NODE].unique(return_inverse=True)
+        newest = by_age[torch.zeros_like(nodes).scatter_reduce_(0, slots, torch.arange(len(keys)), "amax")]
+        kept_keys, kept = keys[newest], rows.index_select(0, newest.to(rows.device))
+        if self.layout.aggregation == "mean":
+            slots = slots[by_age.argsort()]
+            kept_keys[:, _COUNT] = torch.zeros_like(nodes).index_add_(0, slots, keys[:, _COUNT])
+            messages = slice(self.layout.memory, None)
+            kept[:, messages].zero_().index_add_(0, slots.to(rows.device), rows[:, messages])
+        return kept_keys, kept
+
+    @staticmethod
+    def _pieces(ids: Tensor, table: ShardedTable) -> tuple[Tensor, ...]:
+        return ids.split(max(1, _PART_BYTES // table.shard[:1].nbytes)) if len(ids) else ()

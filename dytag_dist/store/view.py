@@ -1,0 +1,95 @@
+"""What a model may ask of the graph while it plans a batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.stream import History, Stream
+from dytag_dist.store.features import FeatureTable, Rows
+from dytag_dist.store.memory import NodeMemory, NodeRows
+
+
+@dataclass
+class NodeState:
+    """Node memory for a batch. All but `nodes` is set when the batch's turn comes."""
+
+    nodes: Tensor  # distinct
+    rows: NodeRows = field(init=False)
+    own: Tensor = field(init=False)  # [queries] into `nodes`
+    neighbors: Tensor = field(init=False)  # [queries, slots] into `nodes`; any node in an empty slot
+    age: Tensor = field(init=False)  # [queries] time since the node was last written; 0 if it never was
+
+
+class GraphView:
+    """Histories come back at once. Vectors and state are only requested, and filled in before `forward`.
+
+    Everything is strictly earlier than the time asked about. Node -1 and event -1 stand for an empty slot.
+    """
+
+    def __init__(
+        self, stream: Stream, node_table: FeatureTable, event_table: FeatureTable, seed: tuple[int, ...]
+    ) -> None:
+        self.stream = stream
+        self.device = node_table.world.device
+        self._node_table, self._event_table, self._seed = node_table, event_table, seed
+        self._vector_requests: list[tuple[FeatureTable, Tensor, Rows]] = []
+        self._state_requests: list[Callable[[NodeMemory], None]] = []
+
+    def latest(self, nodes: Tensor, times: Tensor, count: int) -> History:
+        """Each node's last `count` events, newest first."""
+        return self.stream.latest(nodes, times, count)
+
+    def uniform(self, nodes: Tensor, times: Tensor, count: int, salt: int | Tensor = 0) -> History:
+        """`count` draws from all of each node's history. A node at a time draws the same unless salted."""
+        return self.stream.uniform(nodes, times, count, *self._seed, salt)
+
+    def node_features(self, nodes: Tensor) -> Rows:
+        return self._request(self._node_table, nodes)
+
+    def event_features(self, events: Tensor) -> Rows:
+        return self._request(self._event_table, events)
+
+    def node_state(self, queries: Queries, neighbors: Tensor) -> NodeState:
+        asked = torch.cat([queries.nodes[:, None], neighbors], dim=1)
+        nodes, slots = torch.where(asked >= 0, asked, asked[:, :1]).unique(return_inverse=True)
+        state = NodeState(nodes)
+
+        def fill(memory: NodeMemory) -> None:
+            state.rows = memory.read(nodes)
+            state.own, state.neighbors = slots[:, 0].to(self.device), slots[:, 1:].to(self.device)
+            last = state.rows.last_event[slots[:, 0]]
+            written_at = torch.where(last >= 0, self.stream.time[last], queries.times)
+            state.age = self.stream.scale.gaps(queries.times, written_at).to(self.device)
+
+        self._state_requests.append(fill)
+        return state
+
+    def records(self, events: Tensor) -> Rows:
+        """What the model wrote for each event; zeros until the event's window has closed."""
+        records = Rows(events)
+        self._state_requests.append(lambda memory: vars(records).update(vars(memory.read_records(events))))
+        return records
+
+    def prefetch(self) -> None:
+        """Fills in what needs no other worker. Safe in any thread."""
+        self._fetch(sharded=False)
+
+    def complete(self, memory: NodeMemory | None) -> None:
+        """Fills in the rest. A collective."""
+        self._fetch(sharded=True)
+        if memory is not None:
+            for fill in self._state_requests:
+                fill(memory)
+
+    def _request(self, table: FeatureTable, ids: Tensor) -> Rows:
+        rows, index = table.locate(ids)
+        self._vector_requests.append((table, rows, request := Rows(index)))
+        return request
+
+    def _fetch(self, *, sharded: bool) -> None:
+        for table, rows, request in self._vector_requests:
+            if (table.sharded is not None) == sharded:
+                request.values = table.fetch(rows)

@@ -1,0 +1,93 @@
+"""The workers that share a job, and the collectives between them. With one worker each is a no-op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass
+class Traffic:
+    """Bytes that this worker has sent to others through table exchanges."""
+
+    sent: int = 0
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    device_group: dist.ProcessGroup | None = None  # NCCL on GPUs
+    host_group: dist.ProcessGroup | None = None  # always gloo, so that small talk never waits on a GPU
+    traffic: Traffic = field(default_factory=Traffic)
+
+    @classmethod
+    def join(cls, device: str = "auto") -> Self:
+        """This process and, if torch.distributed is initialised, its peers."""
+        if not dist.is_initialized():
+            on_gpu = device == "cuda" or (device == "auto" and torch.cuda.is_available())
+            return cls(torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
+        rank, size, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+        if "nccl" not in dist.get_backend():
+            return cls(torch.device("cpu"), rank, size, group, group)
+        gpu = torch.device("cuda", torch.cuda.current_device())
+        return cls(gpu, rank, size, group, dist.new_group(backend="gloo"))
+
+    def split(self, groups: int) -> Self:
+        """This worker's group, of `groups` equal runs of ranks."""
+        if groups == 1:
+            return self
+        size = self.size // groups
+        device_group, host_group = (dist.new_subgroups(size, backend=name)[0] for name in (None, "gloo"))
+        return replace(
+            self, rank=self.rank % size, size=size, device_group=device_group, host_group=host_group
+        )
+
+    def side_channel(self) -> Self:
+        """The same workers on a connection of its own, for another thread."""
+        return self if self.size == 1 else replace(self, host_group=dist.new_group(backend="gloo"))
+
+    def share(self, count: int) -> slice:
+        """This worker's part of `count` items."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor, group=self._group(tensor))
+        return tensor
+
+    def vote(self, *flags: bool) -> Callable[[], list[bool]]:
+        """Starts asking whether any worker raises each flag; the result waits for the answer."""
+        if self.size == 1:
+            return lambda: list(flags)
+        votes = torch.tensor(flags, dtype=torch.int32)
+        work = dist.all_reduce(votes, group=self.host_group, async_op=True)
+
+        def answer() -> list[bool]:
+            work.wait()
+            return votes.bool().tolist()
+
+        return answer
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Sends `sent[r]` consecutive rows to each rank r, and returns what the ranks sent here."""
+        arrived = rows.new_empty((sum(received), *rows.shape[1:]))
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self._group(rows))
+        self.traffic.sent += rows[: len(rows) - sent[self.rank]].nbytes
+        return arrived
+
+    def _group(self, tensor: Tensor) -> dist.ProcessGroup | None:
+        return self.device_group if tensor.is_cuda else self.host_group

@@ -1,0 +1,6 @@
+"""Tasks by name."""
+
+from dytag_dist.tasks.base import Task
+from dytag_dist.tasks.link_prediction import LinkPrediction
+
+TASKS: dict[str, type[Task]] = {"link_prediction": LinkPrediction}

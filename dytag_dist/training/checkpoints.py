@@ -1,0 +1,142 @@
+"""The stored form of checkpoints: safetensors files, and a manifest of their checksums written last."""
+
+import json
+import logging
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from dytag_dist.errors import RunError
+from dytag_dist.graph.timescale import TimeScale
+from dytag_dist.models.base import ModelShape
+from dytag_dist.storage import Location
+from dytag_dist.store.memory import NodeMemory
+from dytag_dist.store.world import World
+from dytag_dist.training.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+RECORDS = "records"  # raw records only grow, so checkpoints share their files
+
+File = dict[str, Any]  # path (from the checkpoints folder), bytes, crc32
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    root: Location
+    manifest: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.manifest["progress"]["step"]
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(**json.loads(json.dumps(self.manifest["progress"])))
+
+    @property
+    def shape(self) -> ModelShape:
+        shape = self.manifest["shape"]
+        return ModelShape(**shape | {"time": TimeScale(**shape["time"])})
+
+    @property
+    def files(self) -> list[File]:
+        state = [file for group in self.manifest["groups"] for file in group["nodes"] + group["records"]]
+        return [self.manifest["weights"], self.manifest["optimizer"], *state]
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._tensors(self.manifest["weights"])
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return self._tensors(self.manifest["optimizer"])
+
+    def restore(self, memory: NodeMemory, group: int = 0) -> None:
+        """Each worker reads some of the files, and sends their rows to the present owners."""
+        state, world = self.manifest["groups"][group], memory.world
+        files = state["nodes"] + state["records"]
+        for number in range(world.rank, len(files) + world.rank, world.size):
+            memory.restore(self._tensors(files[number]) if number < len(files) else {})
+
+    def is_whole(self, world: World) -> bool:
+        """A collective."""
+        return all(world.gather(all(self._content(file) for file in self.files[world.rank :: world.size])))
+
+    def _tensors(self, file: File) -> dict[str, Tensor]:
+        content = self._content(file)
+        if content is None:
+            raise RunError(f"{self.root / file['path']} is missing or damaged")
+        return safetensors.torch.load(content)
+
+    def _content(self, file: File) -> bytes | None:
+        location = self.root / file["path"]
+        content = location.read_bytes() if location.exists() else b""
+        return content if (len(content), zlib.crc32(content)) == (file["bytes"], file["crc32"]) else None
+
+
+class Checkpoints:
+    """A run's `checkpoints` folder."""
+
+    def __init__(self, root: Location) -> None:
+        self.root = root
+
+    def steps(self) -> list[int]:
+        """Of every checkpoint that was begun, ascending."""
+        return sorted(int(name[5:]) for name in self.root.names() if re.fullmatch(r"step-\d+", name))
+
+    def open(self, step: int) -> Checkpoint | None:
+        """None if it was never finished."""
+        location = self.root / folder_name(step) / MANIFEST
+        try:
+            manifest = location.read_json() if location.exists() else None
+        except ValueError:
+            manifest = None
+        if manifest and manifest["format_version"] > FORMAT_VERSION:
+            raise RunError(f"{location} was written by a newer dytag-dist; upgrade to open it")
+        return manifest and Checkpoint(self.root, manifest)
+
+    def newest(self) -> Checkpoint | None:
+        return next(filter(None, map(self.open, reversed(self.steps()))), None)
+
+    def newest_whole(self, world: World) -> Checkpoint | None:
+        """The newest whose files, and whose best checkpoint's, match their checksums. A collective."""
+        for step in reversed(world.gather(self.steps())[0]):
+            if (checkpoint := self.open(step)) is None:
+                continue
+            best_step = checkpoint.progress.best_step
+            needed = [checkpoint] if best_step is None else [checkpoint, self.open(best_step)]
+            if all(each is not None and each.is_whole(world) for each in needed):
+                return checkpoint
+            logger.warning("the checkpoint of step %d is damaged; looking for an earlier one", step)
+        return None
+
+    def write_tensors(self, path: str, tensors: dict[str, Tensor]) -> File:
+        content = safetensors.torch.save(tensors)
+        (self.root / path).write_bytes(content)
+        return {"path": path, "bytes": len(content), "crc32": zlib.crc32(content)}
+
+    def commit(self, step: int, manifest: dict[str, Any]) -> None:
+        (self.root / folder_name(step) / MANIFEST).write_json({"format_version": FORMAT_VERSION, **manifest})
+
+    def prune(self, keep: int, last_step: int) -> None:
+        """Leaves the newest `keep` up to `last_step`, the best of each, and the records that those use."""
+        steps = self.steps()
+        finished = {step: found for step in steps if step <= last_step and (found := self.open(step))}
+        newest = list(finished.values())[-keep:]
+        kept = {step for each in newest for step in (each.step, each.progress.best_step)} & finished.keys()
+        for step in set(steps) - kept:
+            (self.root / folder_name(step) / MANIFEST).remove()  # first, so that it is never half there
+            (self.root / folder_name(step)).remove()
+        used = {file["path"] for step, each in finished.items() if step in kept for file in each.files}
+        for name in (self.root / RECORDS).names():
+            if f"{RECORDS}/{name}" not in used:
+                (self.root / RECORDS / name).remove()
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:09d}"

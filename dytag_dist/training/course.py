@@ -1,0 +1,47 @@
+"""Which events each step of an epoch trains on."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from dytag_dist.errors import ConfigError
+from dytag_dist.graph.batches import EventBatch
+from dytag_dist.training.workspace import Workspace
+
+
+class Course:
+    """The training period in as many stretches as there are groups of workers: normally one.
+
+    In the throughput mode each group moves on by one stretch every epoch, and takes its memory along.
+    """
+
+    def __init__(self, workspace: Workspace) -> None:
+        train, world, events = workspace.config.train, workspace.world, workspace.splits.train_events
+        self.schedule = workspace.schedule(
+            events[int(train.start_fraction * len(events)) :], train.batch_size
+        )
+        self.group = world.rank * train.groups // world.size
+        openings = self.schedule.openings
+        if len(openings) < train.groups:
+            raise ConfigError(f"train.groups={train.groups}, but training has only {len(openings)} windows")
+        even = np.arange(train.groups) * len(self.schedule) / train.groups
+        firsts = np.minimum(openings.searchsorted(even), len(openings) - 1)
+        self.stretches = [range(*ends) for ends in pairwise([*openings[firsts], len(self.schedule)])]
+        self.steps = max(map(len, self.stretches))
+        self.events = np.zeros(self.steps, np.int64)  # at each step, over all groups
+        for stretch in self.stretches:
+            self.events[: len(stretch)] += np.diff(self.schedule.bounds[stretch.start : stretch.stop + 1])
+
+    def starts_over(self, epoch: int) -> bool:
+        """Whether this group returns to the start of the stream, and so forgets."""
+        return (self.group + epoch) % len(self.stretches) == 0
+
+    def batches(self, epoch: int, first_step: int) -> Iterator[EventBatch]:
+        stretch = self.stretches[(self.group + epoch) % len(self.stretches)]
+        for step in range(first_step, self.steps):
+            if step < len(stretch):
+                yield self.schedule[stretch[step]]
+            else:  # a shorter stretch idles in its last window
+                yield EventBatch(torch.empty(0, dtype=torch.int64), self.schedule[stretch.stop - 1].window)

@@ -1,0 +1,126 @@
+"""What each worker runs, from its config to its figures."""
+
+import resource
+from typing import Any
+
+import torch
+
+from dytag_dist.config import Config
+from dytag_dist.errors import RunError
+from dytag_dist.store.world import World
+from dytag_dist.tasks.base import Metrics
+from dytag_dist.training.checkpoints import Checkpoint, Checkpoints
+from dytag_dist.training.control import Control
+from dytag_dist.training.course import Course
+from dytag_dist.training.evaluation import Evaluator
+from dytag_dist.training.loop import Trainer
+from dytag_dist.training.pacing import Pacer
+from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.workspace import Workspace
+
+
+def train_job(config: Config, control: Control) -> dict[str, Any]:
+    """Trains, or resumes, the run of a resolved config, and returns what `metrics.json` holds."""
+    world = World.join(config.cluster.device)
+    workspace, run, pacer = Workspace(config, world), RunFolder(str(config.run.dir)), Pacer(control, world)
+    checkpoints = Checkpoints(run.checkpoints)
+    resumed = checkpoints.newest_whole(world)
+    if resumed:
+        require_same_data(resumed, workspace)
+    trainer = Trainer(workspace, run, pacer, resumed)
+    if world.rank == 0:
+        run.begin(config)
+        checkpoints.prune(config.train.keep_checkpoints, resumed.step if resumed else -1)
+    world.gather(None)
+    best_step, progress = trainer.fit(), trainer.progress
+    del trainer  # and its memory, before evaluation makes its own
+    figures = final_figures(workspace, pacer, open_checkpoint(run, best_step)) if config.eval.enabled else {}
+    metrics = {
+        "model": config.model.name,
+        "task": config.task.name,
+        "protocol": config.protocol,
+        "workers": world.size,
+        "strategy": config.cluster.strategy,
+        "device": world.device.type,
+        "waived_guarantees": _waived_guarantees(workspace),
+        "resumed_from_step": resumed and resumed.step,
+        "steps": progress.step,
+        "best_step": best_step,
+        "train_seconds": progress.seconds,
+        "train_events": progress.events,
+        "train_events_per_second": progress.events / progress.seconds if progress.seconds else 0.0,
+        "peak_memory_bytes": max(world.gather(_peak_memory(world.device))),
+        **figures,
+    }
+    if world.rank == 0:
+        run.metrics_file.write_json(metrics)
+    return metrics
+
+
+def evaluate_job(config: Config, step: int, control: Control) -> dict[str, Any]:
+    world = World.join(config.cluster.device)
+    workspace, checkpoint = Workspace(config, world), open_checkpoint(RunFolder(str(config.run.dir)), step)
+    require_same_data(checkpoint, workspace)
+    about = {
+        "model": config.model.name,
+        "task": config.task.name,
+        "protocol": config.protocol,
+        "best_step": step,
+    }
+    figures = final_figures(workspace, Pacer(control, world), checkpoint)
+    return {**about, "waived_guarantees": _waived_guarantees(workspace), **figures}
+
+
+def final_figures(workspace: Workspace, pacer: Pacer, checkpoint: Checkpoint) -> dict[str, Metrics]:
+    """From the stored checkpoint alone, so that evaluating it again gives the same figures."""
+    config, evaluator = workspace.config, Evaluator(workspace, pacer)
+    workspace.model.load_state_dict(checkpoint.weights())
+    carried = config.protocol == "published" and config.train.groups == 1
+    if carried and checkpoint.progress.epoch_step == Course(workspace).steps:
+        if memory := workspace.new_memory(workspace.world):
+            checkpoint.restore(memory)
+    else:
+        memory = evaluator.replay()
+    periods = ("validation", "test") if config.eval.test else ("validation",)
+    return {period: evaluator.measure(period, memory) for period in periods}
+
+
+def open_checkpoint(run: RunFolder, step: int) -> Checkpoint:
+    checkpoint = Checkpoints(run.checkpoints).open(step)
+    if checkpoint is None:
+        raise RunError(f"the checkpoint of step {step} is missing from {run.checkpoints}")
+    return checkpoint
+
+
+def best_step(run: RunFolder) -> int:
+    """Of a finished run, or the best so far of an unfinished one."""
+    if metrics := run.metrics():
+        return metrics["best_step"]
+    newest = Checkpoints(run.checkpoints).newest()
+    if newest is None:
+        raise RunError(f"{run.location} has no checkpoint yet")
+    return newest.progress.best_step or newest.step
+
+
+def require_same_data(checkpoint: Checkpoint, workspace: Workspace) -> None:
+    data, then = workspace.config.data, checkpoint.manifest["fingerprint"]
+    if then != workspace.graph.fingerprint or checkpoint.shape != workspace.shape:
+        raise RunError(
+            f"version {data.version} of {data.path} is not the data that this run trained on (fingerprint "
+            f"{workspace.graph.fingerprint[:12]}, was {then[:12]}); restore it, or choose another run.dir"
+        )
+
+
+def _waived_guarantees(workspace: Workspace) -> list[str]:
+    waived = {
+        "causal": workspace.config.protocol == "published",
+        "batch-independent": not workspace.model.independent,
+        "worker-invariant": workspace.config.train.groups > 1,
+    }
+    return [name for name, is_waived in waived.items() if is_waived]
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

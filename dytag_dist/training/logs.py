@@ -1,0 +1,99 @@
+"""The record of every step and validation, as JSON Lines and for TensorBoard."""
+
+import json
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dytag_dist.errors import RunError
+from dytag_dist.training.progress import Progress
+from dytag_dist.training.run_folder import RunFolder
+
+_STEPS_BETWEEN_READS = 10  # reading a loss waits for the device
+_SECONDS_BETWEEN_WRITES = 30
+
+Scalars = list[tuple[int, str, float]]  # step, name, value
+
+
+class RunLog:
+    """Every worker checks the losses, and rank 0 writes them."""
+
+    def __init__(
+        self, run: RunFolder, progress: Progress, later: Callable[[Callable[[], None]], None] | None
+    ) -> None:
+        self.run, self.progress, self.later = run, progress, later
+        self.recent_loss = math.nan
+        self._lines = [json.dumps(entry) for entry in run.steps()[: progress.step]] if later else []
+        self._unread: list[tuple[int, int, dict[str, Tensor]]] = []
+        self._scalars: Scalars = []
+        self._purge_from: int | None = progress.step + 1  # hides what an interrupted attempt logged later
+        self._written = (time.monotonic(), len(self._lines))
+
+    def step(self, values: dict[str, Tensor]) -> None:
+        self._unread.append((self.progress.step, self.progress.epoch + 1, values))
+        if self.progress.step == 1 or self.progress.step % _STEPS_BETWEEN_READS == 0:
+            self._read()
+            when, lines = self._written
+            # Object stores cannot append, so a long file is rewritten only once it has grown by a share.
+            if time.monotonic() - when > _SECONDS_BETWEEN_WRITES and len(self._lines) > 1.02 * lines:
+                self.write()
+
+    def validation(self, entry: dict[str, Any]) -> None:
+        for part, figures in entry["metrics"].items():
+            self._scalars += [
+                (entry["step"], f"validation/{part}/{name}", value)
+                for name, value in figures.items()
+                if name != "events"
+            ]
+        self.write()
+
+    def write(self) -> None:
+        """Raises if any step so far was not finite, which keeps such weights out of checkpoints."""
+        self._read()
+        if self.later:
+            validations = [json.dumps(entry) for entry in self.progress.validations]
+            self.later(partial(self._write, list(self._lines), validations, self._scalars, self._purge_from))
+        self._scalars, self._purge_from, self._written = [], None, (time.monotonic(), len(self._lines))
+
+    def _read(self) -> None:
+        unread, self._unread = self._unread, []
+        if not unread:
+            return
+        rows = torch.stack([torch.stack(list(values.values())) for *_, values in unread]).tolist()
+        for (step, epoch, names), row in zip(unread, rows, strict=True):
+            values = dict(zip(names, row, strict=True))
+            if not all(map(math.isfinite, row)):
+                raise RunError(
+                    f"the loss or its gradient is not finite at step {step} (loss {values['loss']:.3g}); "
+                    "lower train.lr, or set train.precision=fp32"
+                )
+            if self.later:
+                self._lines.append(json.dumps({"step": step, "epoch": epoch, **values}))
+                self._scalars += [(step, f"train/{name}", value) for name, value in values.items()]
+        self.recent_loss = sum(row[0] for row in rows) / len(rows)
+
+    def _write(
+        self, steps: list[str], validations: list[str], scalars: Scalars, purge_from: int | None
+    ) -> None:
+        for file, lines in ((self.run.steps_file, steps), (self.run.validations_file, validations)):
+            file.write_bytes("".join(f"{line}\n" for line in lines).encode())
+        if scalars:
+            name = f"events.out.tfevents.{time.time_ns()}"
+            (self.run.tensorboard / name).write_bytes(_event_file(scalars, purge_from))
+
+
+def _event_file(scalars: Scalars, purge_from: int | None) -> bytes:
+    from tensorboardX import SummaryWriter
+
+    with tempfile.TemporaryDirectory() as folder:
+        with SummaryWriter(folder, purge_step=purge_from, max_queue=len(scalars) + 3) as writer:
+            for step, name, value in scalars:
+                writer.add_scalar(name, value, step)
+        return b"".join(file.read_bytes() for file in sorted(Path(folder).iterdir()))

@@ -1,0 +1,111 @@
+"""Filling in a config's defaults, and checking it against the run that it would continue."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from dytag_dist.config import Config, with_changes
+from dytag_dist.data.loading import pin_data
+from dytag_dist.errors import ConfigError, RunError
+from dytag_dist.models.registry import model_class, model_settings
+from dytag_dist.storage import Location
+from dytag_dist.tasks.registry import TASKS
+from dytag_dist.tasks.slices import SLICES
+from dytag_dist.training.checkpoints import Checkpoints
+from dytag_dist.training.run_folder import RunFolder
+
+# These say where a run executes, and leave its result alone. The data is checked by its fingerprint.
+PLACE_KEYS = ("cluster.*", "memory.*", "cache.*", "run.*", "log.*", "tune.*", "compare.*", "data.path")
+_RESUME_KEYS = (
+    *PLACE_KEYS,
+    "train.epochs",
+    "train.max_steps",
+    "train.patience",
+    "train.precision",
+    "train.*checkpoint*",
+    "eval.enabled",
+    "eval.test",
+    "eval.batch_size",
+)
+_EVALUATE_KEYS = (*PLACE_KEYS, "eval.*")
+
+
+def resolve(config: Config) -> Config:
+    """The config with nothing left to choose. A run that exists keeps its version of the dataset."""
+    settings = model_settings(config.model)
+    settings.check(config)
+    if config.cluster.workers % config.train.groups:
+        raise ConfigError(f"cluster.workers must be a multiple of train.groups ({config.train.groups})")
+    name = config.model.name.rpartition(":")[2]
+    run = RunFolder(config.run.dir or f"runs/{Location(config.data.path).name}-{name}")
+    data = config.data
+    if data.version is None and has_begun(run):
+        data = data.model_copy(update={"version": run.config().data.version})
+    withheld = config.split.withheld_nodes
+    return with_changes(
+        config,
+        {
+            "data": pin_data(data).model_dump(),
+            "model": settings.model_dump(),
+            "split.withheld_nodes": 0.1 * (config.protocol == "published") if withheld is None else withheld,
+            "train.lr": config.train.lr or model_class(config.model.name).learning_rate,
+            "eval.metric": _metric(config),
+            "run.dir": run.location.url,
+        },
+    )
+
+
+def has_begun(run: RunFolder) -> bool:
+    """Until it has a checkpoint, a run has nothing to lose, and any config may take its folder."""
+    return run.exists() and Checkpoints(run.checkpoints).newest() is not None
+
+
+def require_resumable(config: Config, run: RunFolder) -> None:
+    if changed := differences(run.config(), config, _RESUME_KEYS):
+        raise RunError(
+            f"{run.location} holds a run with other settings ({', '.join(changed)}); choose another run.dir"
+        )
+
+
+def for_evaluation(run: RunFolder, changes: Mapping[str, Any]) -> Config:
+    """A run's config on one local worker, with changes to where and how it is evaluated."""
+    stored = run.config()
+    here = stored.model_copy(
+        update={name: getattr(Config(), name) for name in ("cluster", "memory", "cache")}
+    )
+    config = with_changes(here, {**changes, "run.dir": run.location.url})
+    if changed := differences(stored, config, _EVALUATE_KEYS):
+        raise ConfigError(f"training has fixed these settings: {', '.join(changed)}")
+    model_settings(config.model).check(config)
+    return config.model_copy(update={"data": pin_data(config.data)})
+
+
+def differences(old: Config, new: Config, ignored: tuple[str, ...]) -> list[str]:
+    before, after = (dict(_flat(config.model_dump())) for config in (old, new))
+    keys = [key for key in before | after if before.get(key) != after.get(key)]
+    if "model.name" in keys:  # two models differ in most of their keys
+        keys = ["model.name"]
+    return [
+        f"{key} was {before.get(key)}, now {after.get(key)}"
+        for key in keys
+        if not any(fnmatchcase(key, pattern) for pattern in ignored)
+    ]
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _metric(config: Config) -> str:
+    measures = TASKS[config.task.name].measures
+    part, _, measure = (config.eval.metric or measures[0]).rpartition(".")
+    if measure not in measures or (part and part not in SLICES):
+        raise ConfigError(
+            f"eval.metric: {config.eval.metric!r} is unknown; use one of {', '.join(measures)}, "
+            f"alone or after a slice ({', '.join(SLICES)}) and a dot"
+        )
+    return f"{part or SLICES[0]}.{measure}"

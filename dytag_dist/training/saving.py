@@ -1,0 +1,105 @@
+"""Writing checkpoints in the background. Training waits only while its state is copied."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+from dytag_dist.errors import DytagError
+from dytag_dist.store.memory import NodeMemory, Part
+from dytag_dist.training.checkpoints import RECORDS, Checkpoint, Checkpoints, File, folder_name
+from dytag_dist.training.progress import Progress
+from dytag_dist.training.strategies import Strategy
+from dytag_dist.training.workspace import Workspace
+
+
+class Saver:
+    def __init__(self, workspace: Workspace, checkpoints: Checkpoints, group: int) -> None:
+        self.workspace, self.checkpoints, self.group = workspace, checkpoints, group
+        self.world = workspace.world.side_channel()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: list[Future[None]] = []
+        self._record_files: list[File] = []  # this worker's, since memory was last reset
+        self._records_saved = 0  # up to this event
+
+    def continue_from(self, checkpoint: Checkpoint, memory: NodeMemory) -> None:
+        self._records_saved = memory.recorded.stop
+        self._record_files = checkpoint.manifest["groups"][self.group]["records"][
+            memory.world.rank :: memory.world.size
+        ]
+
+    def forget_records(self) -> None:
+        self._record_files, self._records_saved = [], 0
+
+    def save(self, strategy: Strategy, memory: NodeMemory | None, progress: Progress) -> None:
+        """A collective."""
+        self.wait()  # or copies of the state could pile up
+        shared = {"weights": strategy.weights(), "optimizer": strategy.optimizer_state()}
+        nodes = memory.snapshot() if memory else []
+        records = list(memory.records_since(self._records_saved)) if memory else []
+        self._records_saved = memory.recorded.stop if memory else 0
+        workspace, record_files = self.workspace, self._record_files
+        about = {
+            "fingerprint": workspace.graph.fingerprint,
+            "shape": asdict(workspace.shape),
+            "progress": asdict(progress),
+        }
+        self.later(lambda: self._write(about, shared, nodes, records, record_files))
+
+    def later(self, write: Callable[[], None]) -> None:
+        """Writes run in order, and none runs after one has failed."""
+        before = self._pending[-1:]
+
+        def in_turn() -> None:
+            for future in before:
+                future.result()
+            before.clear()
+            write()
+
+        self._pending.append(self._thread.submit(in_turn))
+
+    def check(self) -> None:
+        """Raises if a write has failed."""
+        while self._pending and self._pending[0].done():
+            self._pending.pop(0).result()
+
+    def wait(self) -> None:
+        while self._pending:
+            self._pending.pop(0).result()
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _write(
+        self,
+        about: dict[str, Any],
+        shared: dict[str, Part],
+        nodes: list[Part],
+        records: list[Callable[[], Part]],
+        record_files: list[File],
+    ) -> None:
+        rank, step, write = self.world.rank, about["progress"]["step"], self.checkpoints.write_tensors
+        folder, node_files, failure = folder_name(step), [], None
+        try:
+            for name, tensors in shared.items() if rank == 0 else ():
+                about[name] = write(f"{folder}/{name}.safetensors", tensors)
+            while nodes:  # each part is freed once written
+                node_files.append(write(f"{folder}/nodes-{rank}-{len(nodes)}.safetensors", nodes.pop()))
+            for number, read in enumerate(records):
+                record_files.append(write(f"{RECORDS}/{folder}-{rank}-{number}.safetensors", read()))
+        except DytagError as error:
+            failure = error
+        groups: list[dict[str, list[File]]] = [
+            {"nodes": [], "records": []} for _ in range(self.workspace.config.train.groups)
+        ]
+        for group, their_nodes, their_records, their_failure in self.world.gather(
+            (self.group, node_files, record_files, failure)
+        ):
+            if their_failure:
+                raise their_failure
+            groups[group]["nodes"] += their_nodes
+            groups[group]["records"] += their_records
+        if rank == 0:
+            self.checkpoints.commit(step, about | {"groups": groups})
+            self.checkpoints.prune(self.workspace.config.train.keep_checkpoints, step)
+        self.world.gather(None)  # nobody begins the next checkpoint, or reads this one, before that is done

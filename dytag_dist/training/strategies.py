@@ -1,0 +1,83 @@
+"""How workers turn their losses into one update."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dytag_dist.config import Config
+from dytag_dist.graph.queries import Queries
+from dytag_dist.models.base import Model, Output
+from dytag_dist.store.world import World
+
+Tensors = dict[str, Tensor]
+
+
+class Strategy(ABC):
+    """Every method is a collective. State is keyed by parameter name, so it suits every strategy."""
+
+    @abstractmethod
+    def forward(self, queries: Queries, plan: Any) -> Output: ...
+
+    @abstractmethod
+    def step(self, loss: Tensor, lr: float) -> Tensor:
+        """One Adam step on the sum of the workers' losses. Returns the gradient's norm."""
+
+    @abstractmethod
+    def weights(self) -> Tensors:
+        """A host copy of the model's state dict."""
+
+    @abstractmethod
+    def optimizer_state(self) -> Tensors:
+        """Host copies of `PARAMETER/exp_avg`, `PARAMETER/exp_avg_sq` and `PARAMETER/step`."""
+
+
+class DataParallel(Strategy):
+    """DDP; with one worker, plain PyTorch."""
+
+    def __init__(self, model: Model, world: World, optimizer_state: Tensors) -> None:
+        self.model, self.world = model, world
+        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self.module: nn.Module = model
+        if world.size > 1:
+            self.module = DistributedDataParallel(
+                model, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+        self.optimizer = torch.optim.Adam(self.parameters.values(), fused=True)
+        for key, value in optimizer_state.items():
+            name, _, moment = key.rpartition("/")
+            self.optimizer.state[self.parameters[name]][moment] = value.to(world.device)
+
+    def forward(self, queries: Queries, plan: Any) -> Output:
+        return self.module(queries, plan)
+
+    def step(self, loss: Tensor, lr: float) -> Tensor:
+        self.model.zero_grad()
+        (loss * self.world.size).backward()  # DDP averages
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.step()
+        gradients = [value.grad for value in self.parameters.values() if value.grad is not None]
+        return nn.utils.get_total_norm(gradients, foreach=True)
+
+    def weights(self) -> Tensors:
+        return host_copy(self.model.state_dict())
+
+    def optimizer_state(self) -> Tensors:
+        return host_copy(
+            {
+                f"{name}/{moment}": value
+                for name, parameter in self.parameters.items()
+                for moment, value in self.optimizer.state[parameter].items()
+            }
+        )
+
+
+def host_copy(tensors: Tensors) -> Tensors:
+    return {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+
+
+def build_strategy(config: Config, model: Model, world: World, optimizer_state: Tensors) -> Strategy:
+    """`model` already holds the weights to start from."""
+    return DataParallel(model, world, optimizer_state)
