@@ -65,3 +65,20 @@ def two_nodes(_two_nodes, monkeypatch):
     for key, value in _two_nodes.environment.items():
         monkeypatch.setenv(key, value)
     return _two_nodes
+
+
+@pytest.fixture(scope="session")
+def gloo():
+    from tests.support.gloo import GlooWorkers
+
+    workers = GlooWorkers()
+    yield workers
+    workers.close()
+
+
+@pytest.fixture(scope="session")
+def small_dataset(tmp_path_factory):
+    """240 events among 30 nodes, with ties, repeats, self-loops, labels and both kinds of vectors."""
+    from tests.support.streams import random_events, write_stream
+
+    return write_stream(tmp_path_factory.mktemp("small") / "dataset", *random_events())

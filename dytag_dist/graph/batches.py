@@ -13,6 +13,11 @@ class EventBatch:
     events: Tensor  # event numbers, ascending
     window: int  # node memory holds the events before this one
 
+    @property
+    def filler(self) -> Tensor:
+        """One event of this window, for a worker that has none."""
+        return self.events[:1] if len(self.events) else torch.tensor([self.window])
+
 
 def window_starts(time: np.ndarray, size: int) -> np.ndarray:
     """A window closes after the first timestamp that brings it to `size` events."""

@@ -65,7 +65,7 @@ class Feed:
     def prepare(self, batch: EventBatch) -> Inputs:
         workspace, stream, device = self.workspace, self.stream, self.world.device
         share = batch.events[self.world.share(len(batch.events))]
-        events = share if len(share) else workspace.splits.train_events[:1]
+        events = share if len(share) else batch.filler
         candidates = self.candidates(events) if self.candidates else stream.dst[events, None]
         queries = Queries.of(
             stream.src[events],

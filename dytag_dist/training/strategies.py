@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.adam import adam
 
 from dytag_dist.config import Config
 from dytag_dist.graph.queries import Queries
@@ -13,6 +14,15 @@ from dytag_dist.models.base import Model, Output
 from dytag_dist.store.world import World
 
 Tensors = dict[str, Tensor]
+MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class Strategy(ABC):
@@ -45,10 +55,10 @@ class DataParallel(Strategy):
             self.module = DistributedDataParallel(
                 model, broadcast_buffers=False, gradient_as_bucket_view=True
             )
-        self.optimizer = torch.optim.Adam(self.parameters.values(), fused=True)
-        for key, value in optimizer_state.items():
-            name, _, moment = key.rpartition("/")
-            self.optimizer.state[self.parameters[name]][moment] = value.to(world.device)
+        self.moments = {key: value.to(world.device) for key, value in optimizer_state.items()}
+        for name, value in () if optimizer_state else self.parameters.items():
+            zeros = (torch.zeros_like(value), torch.zeros_like(value), value.new_zeros(()))
+            self.moments |= {f"{name}/{moment}": zero for moment, zero in zip(MOMENTS, zeros, strict=True)}
 
     def forward(self, queries: Queries, plan: Any) -> Output:
         return self.module(queries, plan)
@@ -56,22 +66,22 @@ class DataParallel(Strategy):
     def step(self, loss: Tensor, lr: float) -> Tensor:
         self.model.zero_grad()
         (loss * self.world.size).backward()  # DDP averages
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
-        gradients = [value.grad for value in self.parameters.values() if value.grad is not None]
-        return nn.utils.get_total_norm(gradients, foreach=True)
+        gradients = {name: value.grad for name, value in self.parameters.items() if value.grad is not None}
+        first, second, steps = (
+            [self.moments[f"{name}/{moment}"] for name in gradients] for moment in MOMENTS
+        )
+        parameters: list[Tensor] = [self.parameters[name] for name in gradients]
+        with (
+            torch.no_grad()
+        ):  # the function, because the optimizer class takes seconds to import the compiler
+            adam(parameters, [*gradients.values()], first, second, [], steps, fused=True, lr=lr, **_ADAM)
+        return nn.utils.get_total_norm(gradients.values(), foreach=True)
 
     def weights(self) -> Tensors:
         return host_copy(self.model.state_dict())
 
     def optimizer_state(self) -> Tensors:
-        return host_copy(
-            {
-                f"{name}/{moment}": value
-                for name, parameter in self.parameters.items()
-                for moment, value in self.optimizer.state[parameter].items()
-            }
-        )
+        return host_copy(self.moments)
 
 
 def host_copy(tensors: Tensors) -> Tensors:

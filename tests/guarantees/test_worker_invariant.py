@@ -1,0 +1,95 @@
+"""Guarantee 2: the number of workers changes nothing but rounding."""
+
+import numpy as np
+import pytest
+import torch
+
+from dytag_dist.training.checkpoints import Checkpoints
+from dytag_dist.training.control import Control
+from dytag_dist.training.feed import Feed
+from dytag_dist.training.loop import Trainer
+from dytag_dist.training.pacing import Pacer
+from dytag_dist.training.run_folder import RunFolder
+from tests.support.runs import (
+    LINK_MODELS,
+    MEMORY_MODELS,
+    figures,
+    open_workspace,
+    step_values,
+    tiny_config,
+    train,
+)
+
+
+def final_memory(config):
+    workspace = open_workspace(config)
+    memory = workspace.new_memory(workspace.world)
+    if memory is None:
+        return []
+    Checkpoints(RunFolder(config.run.dir).checkpoints).newest().restore(memory)
+    memory.open_window(workspace.graph.events)
+    return [table.shard for table in (memory.rows, memory.clock, memory.records)]
+
+
+def assert_same_runs(gloo, dataset, folder, model, changes, worker_counts):
+    alone = tiny_config(dataset, folder / "1", model, changes)
+    expected = figures(train(alone))
+    for workers in worker_counts:
+        config = tiny_config(dataset, folder / str(workers), model, changes)
+        metrics = gloo.run(workers, train, config)[0]
+        assert metrics["workers"] == workers
+        np.testing.assert_allclose(step_values(config), step_values(alone), rtol=2e-4)
+        # Rounding may swap two close scores, which moves a figure over so few events by this much.
+        assert figures(metrics) == pytest.approx(expected, abs=5e-3)
+        torch.testing.assert_close(final_memory(config), final_memory(alone), atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("model", LINK_MODELS)
+def test_losses_metrics_and_memory_agree(model, gloo, small_dataset, tmp_path):
+    counts = (2, 3, 4) if model in ("moment", *MEMORY_MODELS) else (3,)
+    assert_same_runs(
+        gloo, small_dataset, tmp_path, model, {"train.epochs": 1, "train.batch_size": 11}, counts
+    )
+
+
+@pytest.mark.parametrize("model", LINK_MODELS)
+def test_a_worker_may_be_left_with_nothing(model, gloo, small_dataset, tmp_path):
+    changes = {"train.batch_size": 2, "train.max_steps": 14, "train.start_fraction": 0.2}
+    assert_same_runs(gloo, small_dataset, tmp_path, model, changes, (3,))
+
+
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        ("mpfa", {"protocol": "published"}),
+        ("tgn", {"model.aggregation": "mean", "train.batch_size": 5, "train.epochs": 1}),
+    ],
+)
+def test_other_protocols_and_aggregations_agree(model, changes, gloo, small_dataset, tmp_path):
+    assert_same_runs(gloo, small_dataset, tmp_path, model, changes, (3,))
+
+
+def gradients_of_a_step(config):
+    """At the initial weights, after enough steps to fill memory."""
+    workspace = open_workspace(config)
+    trainer = Trainer(workspace, RunFolder(config.run.dir), Pacer(Control(), workspace.world), None)
+    feed = Feed(
+        workspace, workspace.stream, workspace.world, lambda e: workspace.task.training_candidates(e, 0), 0
+    )
+    for _, inputs in zip(range(12), feed.over(trainer.course.batches(0, 0)), strict=False):
+        trainer.step(inputs)
+    return {name: value.grad.numpy() for name, value in trainer.strategy.parameters.items()}
+
+
+@pytest.mark.parametrize("model", ["moment", *MEMORY_MODELS])
+def test_a_batch_of_four_on_three_workers_gives_the_same_gradients(model, gloo, small_dataset, tmp_path):
+    changes = {"train.batch_size": 4, "train.lr": 1e-30, "train.start_fraction": 0.3}
+    config = tiny_config(small_dataset, tmp_path, model, changes)
+    expected, found = gradients_of_a_step(config), gloo.run(3, gradients_of_a_step, config)[0]
+    whole = np.linalg.norm(np.concatenate([value.ravel() for value in expected.values()]))
+    for name, gradient in expected.items():
+        assert np.linalg.norm(gradient) > 0, f"{name} gets no gradient"
+        # A gradient far below the others is a sum that cancels, and has only their absolute precision.
+        assert np.linalg.norm(found[name] - gradient) <= 1e-5 * max(np.linalg.norm(gradient), whole / 100), (
+            name
+        )

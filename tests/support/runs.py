@@ -1,0 +1,52 @@
+"""Tiny runs, in this process or on gloo workers."""
+
+import numpy as np
+
+from dytag_dist.config import Config, with_changes
+from dytag_dist.models.registry import MODELS, model_class
+from dytag_dist.store.world import World
+from dytag_dist.training.control import Control
+from dytag_dist.training.jobs import train_job
+from dytag_dist.training.resolving import resolve
+from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.workspace import Workspace
+
+LINK_MODELS = list(MODELS)
+MEMORY_MODELS = ["mpfa", "tgn", "jodie", "dyrep"]
+_TINY = {"dim": 8, "token_dim": 4, "hidden": 8, "time_dim": 4, "neighbors": 4, "window": 16, "dropout": 0.0}
+
+
+def tiny_config(dataset, run, model="moment", changes=None):
+    """Resolved, in fp32, on the CPU and without dropout."""
+    keys = model_class(model).Settings.model_fields
+    settings = {
+        "data.path": str(dataset),
+        "run.dir": str(run),
+        "model": {"name": model} | {key: value for key, value in _TINY.items() if key in keys},
+        "train": {"epochs": 2, "batch_size": 16, "lr": 0.003, "precision": "fp32"},
+        "cluster.device": "cpu",
+    }
+    return resolve(with_changes(with_changes(Config(), settings), changes or {}))
+
+
+def open_workspace(config):
+    return Workspace(config, World.join(config.cluster.device))
+
+
+def train(config, control=None):
+    """Module-level, so that gloo workers can run it."""
+    return train_job(config, control or Control())
+
+
+def step_values(config):
+    """[steps, (loss, gradient norm)]."""
+    return np.array([(step["loss"], step["grad_norm"]) for step in RunFolder(config.run.dir).steps()])
+
+
+def figures(metrics):
+    return {
+        (period, part, name): value
+        for period in ("validation", "test")
+        for part, values in metrics[period].items()
+        for name, value in values.items()
+    }

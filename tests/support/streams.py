@@ -1,0 +1,33 @@
+"""Small datasets, written straight from arrays."""
+
+import numpy as np
+
+from dytag_dist.data.manifest import Layout
+from dytag_dist.data.writer import DatasetWriter
+
+
+def random_events(events=240, nodes=30, timestamps=60, seed=0):
+    random = np.random.default_rng(seed)
+    popularity = 1 / np.arange(1, nodes + 1)
+    src, dst = random.choice(nodes, (2, events), p=popularity / popularity.sum())
+    return src, dst, 1_700_000_000 + 7 * np.sort(random.integers(timestamps, size=events))
+
+
+def write_stream(path, src, dst, time, *, nodes=None, node_width=6, event_width=5, node_features=None):
+    """Node `n` has the id "n". Features and labels follow from a node's or an event's number alone."""
+    nodes = nodes or int(max(np.max(src), np.max(dst))) + 1
+    if node_features is None:
+        node_features = np.random.default_rng(1).normal(size=(nodes, node_width))
+    kinds = np.random.default_rng(2).integers(4, size=len(src))
+    event_features = np.random.default_rng(3).normal(size=(4, event_width))[kinds]
+    layout = Layout(node_feature_width=node_features.shape[1], event_feature_width=event_width)
+    with DatasetWriter(path, layout) as writer:
+        events = {"src": src, "dst": dst, "time": time, "label": kinds % 2}
+        writer.add("events", events | _features(event_features))
+        writer.add("nodes", {"id": [str(node) for node in range(nodes)]} | _features(node_features))
+        writer.commit(classes=("even", "odd"), made_by={"command": "test"})
+    return str(path)
+
+
+def _features(values):
+    return {"features": values.astype(np.float32)} if values.shape[1] else {}
