@@ -33,7 +33,9 @@ def check_vacant(location: Location) -> None:
         raise DataError(
             f"{location} already holds a dataset; choose another path, or add to it with --append"
         )
-    if any(name not in (*TABLES, MANIFESTS) and not name.startswith(".") for name in location.names()):
+    with location.access() as (fs, path):
+        is_file = fs.isfile(path)
+    if is_file or any(name not in (*TABLES, MANIFESTS) and name[:1] != "." for name in location.names()):
         raise DataError(f"{location} exists and is not an empty folder; choose another path for the dataset")
 
 

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dytag_dist.data.importing.files import shown
 from dytag_dist.data.importing.json_part import pointer
 from dytag_dist.data.importing.part import Column, Kind, Part, cut
 from dytag_dist.data.importing.workspace import Workspace
@@ -60,7 +59,7 @@ class ArrowPart(Part):
 
 class ParquetPart(ArrowPart):
     def __init__(self, space: Workspace, file: Location) -> None:
-        super().__init__(space, shown(file), [])
+        super().__init__(space, file.url, [])
         self._file = file
         with file.open() as raw, self._errors():
             self._schema = pq.read_schema(raw)

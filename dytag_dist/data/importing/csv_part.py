@@ -41,6 +41,7 @@ class CsvPart(Part):
             self._head = list(itertools.islice(iter(lambda: file.readline(1 << 20), ""), MAX_TITLE_LINES + 2))
         top = self._first_row() if spelling.columns else self._header({plain(name) for name in expected})
         self._delimiter = top.delimiter
+        self._is_recognised = bool(spelling.columns or set(map(plain, expected)) & set(map(plain, top.cells)))
         names = list(spelling.columns) or [cell.strip() for cell in top.cells]
         has_header = [plain(cell) for cell in top.cells[: len(names)]] == [plain(name) for name in names]
         self._first_line = top.line + has_header * (1 + sum(cell.count("\n") for cell in top.cells))
@@ -51,7 +52,8 @@ class CsvPart(Part):
         return "text"
 
     def advice(self) -> str:
-        return "if the file has no header, name its columns with --columns a,b,c"
+        headerless = "if the file has no header, name its columns with --columns a,b,c"
+        return super().advice() if self._is_recognised else headerless
 
     def read(self, columns: Sequence[Column], select: Callable[[str], str]) -> Iterator[pa.Table]:
         chosen = ", ".join(f"f{column.index} AS c{number}" for number, column in enumerate(columns))
@@ -87,7 +89,7 @@ class CsvPart(Part):
         return None if bool(comma) == bool(point) else "," if comma else "."
 
     def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
-        quoting = csv.QUOTE_MINIMAL if self._spelling.quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self._spelling.quotes else csv.QUOTE_NONE
         return csv.reader(
             lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != " ", strict=strict
         )
@@ -104,7 +106,7 @@ class CsvPart(Part):
             return (known, splits and not self._head[row.line].startswith("#"))
 
         header = max(self._candidates(), key=fit)
-        above = next(self._reader(self._head[: header.line][-1:], header.delimiter), [])
+        above: list[str] = next(self._reader(self._head[: header.line][-1:], header.delimiter), [])
         is_full = len(above) == len(header.cells) > 2 and all(above) and not above[0].startswith(("#", "%"))
         if is_full and any(re.fullmatch(r"[\d\W]+", cell) for cell in above):
             raise DataError(

@@ -26,11 +26,6 @@ _NOT_DATA = re.compile(
 _CHUNK = 1 << 20
 
 
-def shown(file: Location) -> str:
-    """The URL without the credentials that it may carry."""
-    return file.url if file.is_local else re.sub(r"(?<=://)[^/]*@|\?.*", "", file.url)
-
-
 def is_folder(location: Location) -> bool:
     with location.access() as (fs, path):
         return not fs.isfile(path) and bool(fs.isdir(path))
@@ -46,8 +41,8 @@ def list_files(source: Location) -> list[Location]:
         else:
             found = [name for name in fs.glob(path) if fs.isfile(name) and "/_SUCCESS" not in name]
         if not found:
-            raise DataError(f"there is no data file at {shown(source)}")
-        # Keeps the host and credentials, which some file systems drop from their paths.
+            raise DataError(f"there is no data file at {source}")
+        # Keeps the host, which some file systems drop from their paths.
         prefix = source.url.removesuffix(path) if source.url.endswith(path) else None
         urls = [fs.unstrip_protocol(name) if prefix is None else prefix + name for name in found]
     return [Location(url) for url in sorted(urls, key=_natural_order)]
@@ -75,7 +70,7 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 
 def suffix(file: Location) -> str:
-    return Path(shown(file)).suffix.lower()
+    return Path(file.url).suffix.lower()
 
 
 @contextmanager
@@ -84,7 +79,7 @@ def _decompressed(file: Location) -> Iterator[IO[bytes]]:
         try:
             yield _DECOMPRESSORS.get(suffix(file), lambda plain: plain)(raw)
         except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, gzip.BadGzipFile) as error:
-            raise DataError(f"cannot unpack {shown(file)}: {error}") from None
+            raise DataError(f"cannot unpack {file}: {error}") from None
 
 
 def is_parquet(file: Location) -> bool:
@@ -103,15 +98,14 @@ def copy_text(file: Location, encoding: str, target: Path) -> None:
             while chunk:
                 open_line = len(chunk) - chunk.rfind("\n") + (0 if "\n" in chunk else open_line)
                 if open_line > MAX_ROW_BYTES and not is_json_array:
-                    raise DataError(f"{shown(file)} has a row over the limit of {MAX_ROW_BYTES >> 20} MiB")
+                    raise DataError(f"{file} has a row over the limit of {MAX_ROW_BYTES >> 20} MiB")
                 copy.write(chunk)
                 chunk = text.read(_CHUNK)
     except LookupError:
         raise DataError(f"unknown encoding {encoding!r}; examples are cp1252, latin-1 and utf-16") from None
     except UnicodeError:
         raise DataError(
-            f"{shown(file)} is not {encoding} text; name its encoding, as in --encoding cp1252 or "
-            "--encoding utf-16"
+            f"{file} is not {encoding} text; name its encoding, as in --encoding cp1252 or --encoding utf-16"
         ) from None
 
 

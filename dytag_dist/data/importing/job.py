@@ -10,13 +10,19 @@ import numpy as np
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.importing import appending, numbering
 from dytag_dist.data.importing.events import drop_incomplete, sort_events, stage_events, stage_relations
-from dytag_dist.data.importing.nodes import NodeSets, choose_node_sets, describe_nodes, load_known_nodes
+from dytag_dist.data.importing.nodes import (
+    KNOWN_IDS,
+    NodeSets,
+    choose_node_sets,
+    describe_nodes,
+    load_known_nodes,
+)
 from dytag_dist.data.importing.npy import IndexedArray
 from dytag_dist.data.importing.options import ImportRequest
 from dytag_dist.data.importing.output import Output
 from dytag_dist.data.importing.presets import Preset
 from dytag_dist.data.importing.staging import Staged
-from dytag_dist.data.importing.times import read_times
+from dytag_dist.data.importing.times import read_times, refuse_other_unit
 from dytag_dist.data.importing.workspace import Workspace, workspace
 from dytag_dist.data.manifest import Layout, Manifest, TimeFormat
 from dytag_dist.data.writer import DatasetWriter, check_vacant
@@ -64,14 +70,16 @@ def _import(
     old = base.manifest if base else None
     events, preset = stage_events(space, request)
     skipped = drop_incomplete(events, request.skip_incomplete)
+    load_known_nodes(space, base)
+    events.restore_whole_ids(["src", "dst", "key"] if preset.key else ["src", "dst"], KNOWN_IDS)
     time = read_times(events, request.spelling, old.time if old else None)
     relations = stage_relations(space, request, preset)
     sort_events(space, has_relations=relations is not None)
     digest = appending.events_digest(space)
     if old:
+        refuse_other_unit(events, old)
         appending.check_continues(events, digest, old)
 
-    load_known_nodes(space, base)
     sets = choose_node_sets(events, request, preset, base)
     widths = {"event": events.feature_width(), "node": describe_nodes(space, request, preset, sets, base)}
     arrays = _open_arrays(space, preset, widths, old)
@@ -173,7 +181,7 @@ def _record(
     return {
         "command": "import",
         "layout": preset.name,
-        "files": [part.label.rpartition("/")[2] for part in events.parts[:100]],  # a URL may hold secrets
+        "files": [part.label.rpartition("/")[2] for part in events.parts[:100]],
         "columns": asdict(request.columns),
         "headerless": list(request.spelling.columns),
         "found": {key: events.fields[key].columns(events.parts[0])[0].name for key in ("src", "dst", "time")},

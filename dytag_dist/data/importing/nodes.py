@@ -12,6 +12,8 @@ from dytag_dist.data.importing.workspace import Workspace
 from dytag_dist.data.manifest import DESTINATION_SIDE, SOURCE_SIDE
 from dytag_dist.errors import DataError
 
+KNOWN_IDS = "SELECT id FROM known_nodes"
+
 
 @dataclass(frozen=True)
 class NodeSets:
@@ -107,6 +109,7 @@ def _stage_node_file(space: Workspace, file: NodeFile, side: int, request: Impor
     staged = stage(space, f"listed_{side}", parts, fields, spelling)
     if not request.skip_incomplete:
         staged.refuse("id", "id IS NULL", "no value; fill it in, or pass --skip-incomplete")
+    staged.restore_whole_ids(["id"], f"{KNOWN_IDS} UNION ALL SELECT unnest([src, dst]) FROM ordered")
     refuse_conflicts(staged, "text_key, features")
     return staged
 
@@ -118,6 +121,8 @@ def _require_a_match(staged: Staged, side: int, sets: NodeSets, is_append: bool)
     if is_append or any(staged.count(f"id IN (SELECT {column} FROM ordered)") for column in columns):
         return
     listed = staged.space.value(f"SELECT min(id) FROM {staged.name}")
+    if listed is None:
+        raise DataError(f"{staged.parts[0].label} lists no nodes")
     used = staged.space.value(f"SELECT min({own}) FROM ordered")
     advice = "; with --bipartite, --nodes is for destinations and --source-nodes for sources"
     raise DataError(

@@ -11,7 +11,7 @@ from dytag_dist.storage import Location
 
 class IndexedArray:
     def __init__(self, space: Workspace, file: Location, dtype: type[np.floating]) -> None:
-        self._label, self._dtype = files.shown(file), dtype
+        self._label, self._dtype = file.url, dtype
         self._path = files.local_copy(file, space.scratch_file())
         try:
             array = self._mapped()
@@ -27,7 +27,7 @@ class IndexedArray:
         starts = range(0, self.rows, BATCH_ROWS)
         return not any(self._mapped()[start : start + BATCH_ROWS].any() for start in starts)
 
-    def take(self, ids: pa.Array) -> np.ndarray:
+    def take(self, ids: pa.ChunkedArray) -> np.ndarray:
         rows = []
         for text in ids.to_pylist():
             if not (text and text.isdecimal() and int(text) < self.rows):

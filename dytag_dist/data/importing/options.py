@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 Source: TypeAlias = "str | Path | pd.DataFrame | pa.Table"
 
 MAX_ROW_BYTES = 16 << 20
+MAX_COLUMNS = 10_000
 MAX_NESTING = 64
 MAX_CLASSES = 100_000
 MAX_TITLE_LINES = 100

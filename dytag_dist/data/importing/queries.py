@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.importing.arrow_part import ArrowPart
-from dytag_dist.data.importing.nodes import NodeSets, load_known_nodes
+from dytag_dist.data.importing.nodes import KNOWN_IDS, NodeSets, load_known_nodes
 from dytag_dist.data.importing.options import USUAL_NAMES, Source, Spelling
 from dytag_dist.data.importing.sources import open_parts
 from dytag_dist.data.importing.staging import Field, Staged, expected_names, stage
-from dytag_dist.data.importing.times import read_times
+from dytag_dist.data.importing.times import read_times, refuse_other_unit
 from dytag_dist.data.importing.workspace import workspace
 from dytag_dist.data.manifest import DESTINATION_SIDE, SOURCE_SIDE
 from dytag_dist.errors import DataError
@@ -64,7 +64,9 @@ def read_queries(
         for key in named:
             staged.refuse(key, f"{key} IS NULL", "no value; fill it in or remove the row")
         read_times(staged, spelling, manifest.time, round_up=True)
+        refuse_other_unit(staged, manifest)
         load_known_nodes(space, dataset)
+        staged.restore_whole_ids([key for key in named if key != "time"], KNOWN_IDS)
         space.run("CREATE TABLE idle (id VARCHAR, side TINYINT, text VARCHAR)")
         space.insert("idle", "FROM piece", dataset.scan("idle_nodes", ["id", "side", "text"]))
         sets = NodeSets(manifest.bipartite, manifest.sides_inferred)

@@ -8,7 +8,7 @@ from dytag_dist.data.importing import files
 from dytag_dist.data.importing.arrow_part import FramePart, ParquetPart
 from dytag_dist.data.importing.csv_part import CsvPart
 from dytag_dist.data.importing.json_part import JsonPart
-from dytag_dist.data.importing.options import Source, Spelling
+from dytag_dist.data.importing.options import MAX_COLUMNS, Source, Spelling
 from dytag_dist.data.importing.part import Part
 from dytag_dist.data.importing.workspace import Workspace
 from dytag_dist.errors import DataError
@@ -24,12 +24,15 @@ def open_parts(space: Workspace, source: Source, spelling: Spelling, expected: C
     found = (_open(space, file, spelling, expected) for file in files.list_files(Location(source)))
     parts = [part for part in found if part and part.names]
     if not parts:
-        raise DataError(f"{files.shown(Location(source))} is empty")
+        raise DataError(f"{Location(source)} is empty")
+    for part in parts:
+        if len(part.names) > MAX_COLUMNS:
+            raise DataError(f"{part.label} is over the limit of {MAX_COLUMNS:,} columns")
     return parts
 
 
 def _open(space: Workspace, file: Location, spelling: Spelling, expected: Collection[str]) -> Part | None:
-    label = files.shown(file)
+    label = file.url
     if files.suffix(file) in (".xlsx", ".xls", ".ods", ".numbers"):
         raise DataError(f"{label} is a workbook; save its sheet as CSV")
     if label.lower().endswith((".tar", ".tgz", ".tar.gz", ".7z")):
@@ -42,6 +45,6 @@ def _open(space: Workspace, file: Location, spelling: Spelling, expected: Collec
         start = text.read(4096).lstrip()
     if not start:
         return None
-    if re.match(r'\{\s*["}]|\[\s*[{\]]', start):
+    if re.match(r'\{\s*["}]|\[\s*[{\]]', start) or re.search(r"\.(json|jsonl|ndjson)(\.gz)?$", label):
         return JsonPart(space, label, copy, is_array=start[0] == "[")
     return CsvPart(space, label, copy, spelling, expected)

@@ -3,17 +3,16 @@
 import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import pyarrow as pa
 
+from dytag_dist.data.importing.cells import Cell, Role, tidied, value
 from dytag_dist.data.importing.options import MAX_NESTING, MAX_ROW_BYTES, USUAL_NAMES, Spelling
-from dytag_dist.data.importing.part import Column, Kind, Part, cut
+from dytag_dist.data.importing.part import Column, Part, cut
 from dytag_dist.data.importing.spool import Spool
 from dytag_dist.data.importing.workspace import TOO_DEEP, Workspace, literal
 from dytag_dist.errors import DataError
 
-Role = Literal["id", "time", "label", "text", "features"]
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 
@@ -71,8 +70,8 @@ class Staged:
         """Raises at the first row that meets the condition. `{}` in `problem` stands for its value."""
         row = self.space.value(f"SELECT min(row) FROM {rows or self.name} WHERE {condition}")
         if row is not None:
-            value = self.space.value(f"SELECT {key}::VARCHAR FROM {self.name} WHERE row = {row}")
-            raise self.error(row, key, problem.replace("{}", repr(cut(value or ""))))
+            given = self.space.value(f"SELECT {key}::VARCHAR FROM {self.name} WHERE row = {row}")
+            raise self.error(row, key, problem.replace("{}", repr(cut(given or ""))))
 
     def keep(self, condition: str) -> None:
         self.space.run(f"""CREATE OR REPLACE VIEW {self.name} AS
@@ -80,6 +79,15 @@ class Staged:
 
     def count(self, condition: str = "true") -> int:
         return int(self.space.value(f"SELECT count(*) FROM {self.name} WHERE {condition}"))
+
+    def restore_whole_ids(self, keys: Sequence[str], others: str) -> None:
+        """Undoes 7.0 for 7 in a whole column, as pandas writes it, unless `others` has ids like 7.5."""
+        floats = [key for key in keys if not self.count(rf"NOT regexp_full_match({key}, '-?\d{{1,15}}\.0')")]
+        ids = [others, *(f"SELECT {key} FROM {self.name}" for key in keys if key not in floats)]
+        if not floats or self.space.value(rf"""SELECT bool_or(regexp_full_match(id, '-?\d+\.\d+'))
+            FROM ({" UNION ALL ".join(ids)})"""):
+            return
+        self.space.run(f"UPDATE {self.name}_read SET " + ", ".join(f"{key} = {key}[:-3]" for key in floats))
 
     def feature_width(self) -> int:
         """Checks that every row has as many finite numbers as the first."""
@@ -134,21 +142,21 @@ def _insert(staged: Staged, part: Part, chosen: Mapping[str, list[Column]], spel
     numeric = [column for key in chosen if roles[key] in ("time", "features") for column in chosen[key]]
     mark = spelling.decimal or part.decimal_mark(numeric)
     columns = list(dict.fromkeys(column for group in chosen.values() for column in group))
-    cells = [_cell(f"c{number}", part.kind(column)) for number, column in enumerate(columns)]
-    values = []
-    for key, group in chosen.items():
-        inputs = [(columns.index(column), part.kind(column)) for column in group]
-        values.append(f"{_value(roles[key], inputs, mark)} AS {key}")
-    extras = [f"text_key({key}) AS {key}_key" for key, role in roles.items() if role == "text"]
-    # A spooled text stays in the table only if it is to be refused.
-    kept = f"* REPLACE (CASE WHEN {_is_past_limits('text')} THEN text END AS text)" if staged.spool else "*"
-    extras += ["text AS spooled"] if staged.spool else []
+    cells = {column: Cell(number, part.kind(column)) for number, column in enumerate(columns)}
+    words = dict.fromkeys(
+        cells[c] for key, group in chosen.items() if roles[key] != "features" for c in group
+    )
+    values = [
+        f"{value(roles[key], [cells[c] for c in group], mark)} AS {key}" for key, group in chosen.items()
+    ]
+    outputs = ["*", *(f"text_key({key}) AS {key}_key" for key, role in roles.items() if role == "text")]
+    if staged.spool:  # the table then keeps a text only if it is to be refused
+        outputs[0] = f"* REPLACE (CASE WHEN {_is_past_limits('text')} THEN text END AS text)"
+        outputs.append("text AS spooled")
 
     def select(relation: str) -> str:
-        tidy = ", ".join(f"trimmed(s{number}) AS t{number}" for number in range(len(cells)))
-        read = ", ".join(f"{cell} AS s{number}" for number, cell in enumerate(cells))
-        return f"""SELECT {", ".join([kept, *extras])} FROM (SELECT blank, {", ".join(values)}
-            FROM (SELECT *, {tidy} FROM (SELECT *, {read} FROM {relation})))"""
+        fields = f"SELECT blank, {', '.join(values)} FROM {tidied(relation, words)}"
+        return f"SELECT {', '.join(outputs)} FROM ({fields})"
 
     pieces = part.read(columns, select)
     staged.space.insert(f"{staged.name}_read", "FROM piece", _spooled(pieces, staged.spool))
@@ -165,57 +173,6 @@ def _is_past_limits(key: str) -> str:
     return f"strlen({key}) > {MAX_ROW_BYTES} OR contains({key}, {literal(TOO_DEEP)})"
 
 
-def _cell(name: str, kind: Kind) -> str:
-    """The cell as text."""
-    if kind == "json":
-        return f"""with_line_feeds(CASE
-            WHEN prefix({name}::VARCHAR, '[') OR prefix({name}::VARCHAR, '{{') THEN nested_text({name})
-            WHEN {name}::VARCHAR <> 'NaN' THEN json_extract_string({name}, '$') END)"""
-    return f"with_line_feeds({name}::VARCHAR)"
-
-
-def _value(role: Role, inputs: Sequence[tuple[int, Kind]], mark: str | None) -> str:
-    if not inputs:
-        return "NULL::FLOAT[]" if role == "features" else "NULL::VARCHAR"
-    cells = [f"t{number}" for number, _ in inputs]
-    if role == "features":
-        return f"flatten([{', '.join(_numbers(number, kind, mark) for number, kind in inputs)}])"
-    if role == "text":
-        return cells[0] if len(cells) == 1 else f"nullif(concat_ws(chr(10), {', '.join(cells)}), '')"
-    cell, (number, kind) = cells[0], inputs[0]
-    if role == "time":
-        absent = r"('NA', 'N/A', 'NaN', 'nan', 'NaT', 'NULL', 'null', 'None', '\N')"
-        return f"CASE WHEN {cell} NOT IN {absent} THEN {_with_point(cell, mark)} END"
-    if role == "label":  # 4, 4.0 and 4,0 are one class, as are TRUE and true
-        return rf"""CASE WHEN regexp_full_match({cell}, '-?\d+[.,]\d\d?')
-            THEN regexp_replace(replace({cell}, ',', '.'), '\.0+$', '')
-            WHEN lower({cell}) IN ('true', 'false') THEN lower({cell}) ELSE {cell} END"""
-    if kind == "json":  # the number 7.0 is node 7, though the text "7.0" is not
-        return rf"""CASE WHEN regexp_full_match(c{number}::VARCHAR, '-?\d{{1,15}}\.0')
-            THEN {cell}[:-3] ELSE {cell} END"""
-    return cell
-
-
-def _numbers(number: int, kind: Kind, mark: str | None) -> str:
-    """A cell that holds one number or a list of them, as a list with NULL for what is unreadable."""
-    if kind == "numbers":
-        return f"coalesce(c{number}, [NULL])"
-    whole = f"c{number}::VARCHAR" if kind == "json" else f"t{number}"
-    return f"""CASE WHEN prefix({whole}, '[') THEN coalesce(TRY_CAST({whole} AS FLOAT[]), [NULL])
-        ELSE [coalesce(TRY_CAST({_with_point(f"t{number}", mark)} AS FLOAT),
-            CASE lower(t{number}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END)] END"""
-
-
-def _with_point(cell: str, mark: str | None) -> str:
-    """Numbers with a decimal point and no grouping. Anything else stays as it is."""
-    if mark is None:
-        return cell
-    group = "," if mark == "." else "."
-    pattern = rf"[-+]?(\d+|\d{{1,3}}([{group}]\d{{3}})+)([{mark}]\d+)?([eE][-+]?\d+)?"
-    return f"""CASE WHEN regexp_full_match({cell}, '{pattern}')
-        THEN replace(replace({cell}, '{group}', ''), ',', '.') ELSE {cell} END"""
-
-
 def _check(staged: Staged, key: str, one: Field, columns: Sequence[Column]) -> None:
     if not columns or one.role == "features":
         return
@@ -230,6 +187,6 @@ def _check(staged: Staged, key: str, one: Field, columns: Sequence[Column]) -> N
             "the id {} is a long number that has been rounded; export the column again, as text",
         )
     nested = next((column for column in columns if column.path), None)
-    value = f"{key}_key" if one.role == "text" else key
-    if nested and staged.count() and not staged.count(f"{value} IS NOT NULL"):
+    found = f"{key}_key" if one.role == "text" else key
+    if nested and staged.count() and not staged.count(f"{found} IS NOT NULL"):
         raise DataError(f"no row of {staged.parts[0].label} has the field {nested.name!r}")

@@ -3,7 +3,9 @@
 from dytag_dist.data.importing.dates import read_dates
 from dytag_dist.data.importing.options import Spelling
 from dytag_dist.data.importing.staging import NUMBER, Staged
-from dytag_dist.data.manifest import TimeFormat
+from dytag_dist.data.manifest import Manifest, TimeFormat
+
+_EARLIEST_EPOCH = 10**8  # 1973, in seconds; smaller times are taken for counters
 
 _COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?"
 _IS_NUMBER = f"regexp_full_match(time, '{NUMBER}')"
@@ -18,7 +20,7 @@ def read_times(
     A time finer than that scale is an error, or with `round_up` becomes the next step of the scale, which
     has the same events before it.
     """
-    pattern = spelling.time_format or (known and known.pattern)
+    pattern = spelling.time_format or (known.pattern if known else None)
     if not _holds_dates(staged, spelling, known):
         return _from_numbers(staged, known, round_up)
     if not pattern:
@@ -39,7 +41,19 @@ def read_times(
         staged.refuse("time", "nanos > 0", problem, rows="instants")
     value = "micros * 1000 + nanos" if unit == "ns" else "micros + sign(nanos)"
     staged.space.run(f"CREATE TABLE times AS SELECT row, {value} AS time FROM instants; DROP TABLE instants")
-    return TimeFormat(unit=unit, day_first=day_first, pattern=pattern or None)
+    return TimeFormat(unit=unit, day_first=day_first, pattern=pattern)
+
+
+def refuse_other_unit(staged: Staged, manifest: Manifest) -> None:
+    """Epoch milliseconds beside a dataset in epoch seconds would pass for the far future."""
+    if manifest.time.unit or manifest.first_time < _EARLIEST_EPOCH:
+        return
+    near = f"BETWEEN {manifest.first_time / 2} AND {manifest.last_time * 2}"
+    scaled = " OR ".join(f"time * 1e{power} {near}" for power in (-9, -6, -3, 3, 6, 9))
+    problem = (
+        f"{{}} is in another unit than the dataset's {manifest.time.show(manifest.last_time)}; convert it"
+    )
+    staged.refuse("time", f"NOT time {near} AND ({scaled})", problem, rows="times")
 
 
 def _holds_dates(staged: Staged, spelling: Spelling, known: TimeFormat | None) -> bool:

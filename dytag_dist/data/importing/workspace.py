@@ -18,7 +18,7 @@ MEMORY_LIMIT = "2GB"
 MAX_THREADS = 4  # each one needs its own buffers within the limit
 BATCH_ROWS = 16_384
 
-# `trim` decodes a whole text, at a third of an import's time. Anchored patterns read only its ends.
+# Each macro first asks whether a text needs it: unguarded, `trim` alone takes a third of an import's time.
 _TIDY = r"""
 CREATE MACRO trimmed(s) AS CASE
     WHEN unicode(s) IN (9, 10, 32, 160) OR suffix(s, ' ') OR suffix(s, chr(10)) OR suffix(s, chr(9))
@@ -28,6 +28,9 @@ CREATE MACRO trimmed(s) AS CASE
 CREATE MACRO text_key(s) AS md5(s)::UUID;
 CREATE MACRO with_line_feeds(s) AS CASE
     WHEN contains(s, chr(13)) THEN regexp_replace(s, '\r\n?', chr(10), 'g') ELSE s END;
+CREATE MACRO composed(s) AS CASE
+    WHEN strlen(s) > length(s) AND regexp_matches(s, '[\pM\x{1160}-\x{11ff}]')
+    THEN nfc_normalize(s) ELSE s END;
 """
 
 

@@ -66,6 +66,13 @@ def test_an_interrupted_append_changes_nothing(load, monkeypatch):
     assert files_under(load.folder / "dataset0") == before
 
 
+def test_milliseconds_do_not_follow_seconds(load):
+    dataset = load(TOP + "a,b,1700000000\n")
+    with pytest.raises(DataError, match=r"line 2.*another unit"):
+        load.append(dataset, TOP + "a,b,1700000001000\n")
+    assert load.append(dataset, TOP + "a,b,1700000001\n").manifest.events == 2
+
+
 def test_fractions_widen_whole_times(load):
     dataset = load.append(load(TOP + "a,b,5\n"), TOP + "a,b,5.5\n")
     assert [row[2] for row in events(dataset)] == [5, 5.5]

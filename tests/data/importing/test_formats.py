@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import unicodedata
 import zipfile
 
 import pandas as pd
@@ -57,6 +58,7 @@ SPELLINGS = {
     "title.csv": 'Export of "events, 2024\n\n,,,,\n' + as_csv(),
     "empty rows.csv": as_csv(ROWS[:1]) + "\n,,,,\n  \n" + as_csv(ROWS[1:], None) + "\n\n",
     "names.csv": as_csv(names=[" Src", "DST ", "Time", "T_ext", "La bel"]),
+    "decomposed.csv": unicodedata.normalize("NFD", as_csv()),
     "joined.csv": as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
     "it's [odd]*?.csv": as_csv().rstrip(),
     "a.csv.gz": gzip.compress(as_csv().encode()),

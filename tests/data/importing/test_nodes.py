@@ -22,6 +22,14 @@ def test_names_settle_one_set_only_if_many_are_shared(load):
         load(TOP + "ann,python,1\nbo,rust,2\npython,go,3\n")
 
 
+def test_a_column_of_ids_that_became_floats(load):
+    nodes = load.file("id,text\n1.0,One\n", "nodes.csv")
+    dataset = load(TOP + "1,2.0,1\n2,1.0,2\n", bipartite=False, nodes=nodes)
+    assert node_texts(dataset) == {(0, "1"): "One", (0, "2"): None}
+    releases = load(TOP + "1.5,2.0,1\n2,1.0,2\n", bipartite=False)
+    assert column(releases, "nodes", "id") == ["1.5", "2.0", "2", "1.0"]
+
+
 def test_odd_rows_are_kept_and_counted(load):
     result = load.result(TOP + "a,b,3\na,a,1\na,b,3\nb,,4\nb,a,NULL\n", skip_incomplete=True)
     summary = result.summary
