@@ -71,7 +71,7 @@ class Dataset:
     def _schema(self, table: Table, columns: Sequence[str] | None) -> "pa.Schema":
         import pyarrow as pa
 
-        schema = self.manifest.schema(table)
+        schema = self.manifest.columns(table)
         return schema if columns is None else pa.schema([schema.field(name) for name in columns])
 
 

@@ -57,7 +57,7 @@ class Layout(_Record):
     event_vector_width: int = 0  # of ready vectors; 0 where none came with the data
     node_vector_width: int = 0
 
-    def schema(self, table: Table) -> "pa.Schema":
+    def columns(self, table: Table) -> "pa.Schema":
         """`features` and `vector` are present only where their width is above 0."""
         import pyarrow as pa
 
@@ -68,7 +68,7 @@ class Layout(_Record):
         identity = {"id": pa.large_string(), "side": pa.int8()}
         node_features = wide("features", pa.float32(), self.node_feature_width)
         node_vector = wide("vector", pa.float16(), self.node_vector_width)
-        columns = {
+        tables = {
             "events": {
                 "src": pa.int64(),
                 "dst": pa.int64(),
@@ -91,7 +91,7 @@ class Layout(_Record):
             # Described in a node file but in no event yet, so they hold values in place of numbers.
             "idle_nodes": {**identity, "text": pa.large_string(), **node_features, **node_vector},
         }
-        return pa.schema(columns[table])
+        return pa.schema(tables[table])
 
 
 class Manifest(Layout):

@@ -66,7 +66,7 @@ class DatasetWriter:
         self._prefix = f"{self._version:06d}-{uuid.uuid4().hex[:12]}"
         self._shards = {table: list(base.shards[table]) if base else [] for table in TABLES}
         self._shards["idle_nodes"] = []
-        self._pending = {table: layout.schema(table).empty_table() for table in TABLES}
+        self._pending = {table: layout.columns(table).empty_table() for table in TABLES}
         self._written: list[Location] = []
         self._timestamps = base.timestamps if base else 0
         self._first_time = base.first_time if base else None
@@ -127,7 +127,7 @@ class DatasetWriter:
         return Dataset(self.location, manifest)
 
     def _conform(self, table: Table, columns: Mapping[str, Any]) -> pa.Table:
-        schema = self._layout.schema(table)
+        schema = self._layout.columns(table)
         count = len(next(iter(columns.values())))
         arrays = {name: as_column(c) if getattr(c, "ndim", 1) == 2 else c for name, c in columns.items()}
         for field in schema:

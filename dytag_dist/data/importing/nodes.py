@@ -90,7 +90,7 @@ def describe_nodes(
         features = "features" if base.manifest.node_feature_width else "NULL"
         select = f"""SELECT {sets.scope("side")}, id, text, text_key(text), {features} FROM piece
             WHERE ({sets.scope("side")}, id) NOT IN (SELECT (scope, id) FROM described)"""
-        names = [name for name in base.manifest.schema("idle_nodes").names if name != "vector"]
+        names = [name for name in base.manifest.columns("idle_nodes").names if name != "vector"]
         space.insert("described", select, base.scan("idle_nodes", names))
     if len(widths - {0}) > 1:
         raise DataError(f"the two node files must have the same number of features, not {sorted(widths)}")
