@@ -1,9 +1,6 @@
 """What each worker runs, from its config to its figures."""
 
-import resource
 from typing import Any
-
-import torch
 
 from dytag_dist.config import Config
 from dytag_dist.errors import RunError
@@ -15,6 +12,7 @@ from dytag_dist.training.course import Course
 from dytag_dist.training.evaluation import Evaluator
 from dytag_dist.training.loop import Trainer
 from dytag_dist.training.pacing import Pacer
+from dytag_dist.training.peak import PeakMemory
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.workspace import Workspace
 
@@ -23,7 +21,7 @@ def train_job(config: Config, control: Control) -> dict[str, Any]:
     """Trains, or resumes, the run of a resolved config, and returns what `metrics.json` holds."""
     world = World.join(config.cluster.device)
     workspace, run, pacer = Workspace(config, world), RunFolder(str(config.run.dir)), Pacer(control, world)
-    checkpoints = Checkpoints(run.checkpoints)
+    checkpoints, peak = Checkpoints(run.checkpoints), PeakMemory(world.device)
     resumed = checkpoints.newest_whole(world)
     if resumed:
         require_same_data(resumed, workspace)
@@ -49,7 +47,7 @@ def train_job(config: Config, control: Control) -> dict[str, Any]:
         "train_seconds": progress.seconds,
         "train_events": progress.events,
         "train_events_per_second": progress.events / progress.seconds if progress.seconds else 0.0,
-        "peak_memory_bytes": max(world.gather(_peak_memory(world.device))),
+        "peak_memory_bytes": max(world.gather(peak.read())),
         **figures,
     }
     if world.rank == 0:
@@ -118,9 +116,3 @@ def _waived_guarantees(workspace: Workspace) -> list[str]:
         "worker-invariant": workspace.config.train.groups > 1,
     }
     return [name for name, is_waived in waived.items() if is_waived]
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
