@@ -251,11 +251,17 @@ def _check_bucket(fs: "AbstractFileSystem", path: str) -> None:
 
 def _remove_remote(fs: "AbstractFileSystem", path: str) -> None:
     """`fs.rm` would read `[1]` or `*` in a name as a pattern."""
+    entries = fs.find(path, withdirs=True, detail=True)
+    folders = {name.rstrip("/") for name, entry in entries.items() if entry["type"] == "directory"}
     with ThreadPoolExecutor(16 if fs.async_impl else 1) as pool:
-        list(pool.map(fs.rm_file, fs.find(path)))
-    if "s3" not in fs.protocol:
-        for folder in sorted(fs.find(path, withdirs=True), reverse=True):
-            fs.rmdir(folder)
+        list(pool.map(fs.rm_file, [name for name in entries if name.rstrip("/") not in folders]))
+    for folder in sorted(folders, reverse=True):
+        bucket, _, key = folder.partition("/")
+        if "s3" not in fs.protocol:
+            with suppress(FileNotFoundError):
+                fs.rmdir(folder)
+        elif key:  # SeaweedFS, and folders made in a console, outlive their last file.
+            fs.call_s3("delete_object", Bucket=bucket, Key=f"{key}/")
 
 
 def _unless_already_gone(_function: object, _path: str, details: Any) -> None:

@@ -64,6 +64,17 @@ def test_pattern_characters_are_literal(root, name):
     assert (root / "run1/file").read_bytes() == b"other"
 
 
+def test_folder_objects_on_s3_are_not_listed_as_files_and_are_removed(s3):
+    folder = Location(s3) / "run"
+    (folder / "inner/file").write_bytes(b"x")
+    with folder.access() as (fs, path):
+        for key in ("run/", "run/inner/", "run/empty/"):
+            fs.call_s3("put_object", Bucket=path.partition("/")[0], Key=key)
+    assert folder.names() == ["empty", "inner"]
+    folder.remove()
+    assert not folder.exists()
+
+
 @pytest.mark.parametrize("root", ["local", "s3"], indirect=True)
 def test_one_of_many_creators_wins(root):
     with ThreadPoolExecutor(8) as pool:

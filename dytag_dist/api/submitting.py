@@ -61,7 +61,10 @@ def _shell_line(command: list[str], reads: list[str], writes: list[str]) -> str:
     program = {"dytag": f"{PYTHON} -m dytag_dist", "python": PYTHON}.get(command[0], shlex.quote(command[0]))
     line = f"exec {program} {shlex.join(command[1:])}"
     checks = [*(f"--reads={path}" for path in reads), *(f"--writes={path}" for path in writes)]
-    return f"{PYTHON} -m dytag_dist.cluster.preflight {shlex.join(checks)} && {line}" if checks else line
+    if not checks and command[0] != "dytag":
+        return line
+    # A second node on the head's machine unpacks the code again, into a new folder of the same name.
+    return f'{PYTHON} -m dytag_dist.cluster.preflight {shlex.join(checks)} && cd "$PWD" && {line}'
 
 
 def _refuse_secrets(job: Submission, config: str) -> None:

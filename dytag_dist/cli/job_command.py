@@ -56,9 +56,18 @@ def understood(words: list[str]) -> Submission:
     importlib.import_module(f"dytag_dist.cli.{COMMANDS[name][0]}").add_arguments(parser)
     args = parser.parse_args(words[2:])
     reads, writes = _named_paths(parser, args, name)
-    if reads or writes or not hasattr(args, "settings"):
-        return Submission(words, reads=reads, writes=writes)
-    return _configured(words, args, makes_a_run=name in MAKE_A_RUN)
+    settings, encoder = getattr(args, "settings", []), getattr(args, "encoder", None)
+    config_file = settings[0] if settings and not re.match(r"[\w.]+=", settings[0]) else None
+    if name in MAKE_A_RUN:
+        config = config_from(args)
+        if not config.run.dir:
+            raise ConfigError("set run.dir to a URL or a shared folder, or the results are lost with the job")
+        reads, writes, encoder = list(filter(None, [config.data.path])), [config.run.dir], config.data.encoder
+    elif settings and "RUN" not in parser.format_usage():  # Changes to a run's config need that config.
+        config_from(args)
+    if encoder and (encoder.startswith(("/", ".", "~")) or Path(encoder).is_dir()):
+        reads.append(encoder)
+    return Submission(words, config_file, reads, writes)
 
 
 def _named_paths(
@@ -74,21 +83,6 @@ def _named_paths(
         elif action.metavar in READ:
             reads += paths
     return reads, writes
-
-
-def _configured(words: list[str], args: argparse.Namespace, makes_a_run: bool) -> Submission:
-    config = config_from(args)
-    config_file = next((word for word in args.settings[:1] if not re.match(r"[\w.]+=", word)), None)
-    if not makes_a_run:
-        return Submission(words, config_file)
-    if not config.run.dir:
-        raise ConfigError(
-            "set run.dir to a URL or a shared folder, or the results would be lost with the job"
-        )
-    encoder = config.data.encoder or ""
-    is_folder = encoder.startswith(("/", ".", "~")) or (encoder and Path(encoder).is_dir())
-    reads = [path for path in (config.data.path, encoder if is_folder else "") if path]
-    return Submission(words, config_file, reads, [config.run.dir])
 
 
 def _filled(text: str, origin: str) -> str:

@@ -123,7 +123,7 @@ class _Watch:
 
 
 def _verdict(outcomes: list[Outcome], failure: BaseException | None, workers: int, stopping: bool) -> Any:
-    first = {}
+    first: dict[str, Outcome] = {}
     for outcome in sorted(outcomes, key=lambda outcome: outcome.rank):
         first.setdefault(outcome.kind, outcome)
     if first.keys() == {"returned"} and len(outcomes) == workers:

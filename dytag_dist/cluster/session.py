@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,6 +20,7 @@ from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ClusterError
 
 CONNECT_TIMEOUT_S = 5
+HTTP2_PREFACE, HTTP2_SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 TOKEN_ADVICE = "set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to the cluster's token"
 
 
@@ -27,8 +29,11 @@ def in_ray_job() -> bool:
 
 
 @contextmanager
-def ray_session(config: ClusterConfig) -> Iterator[None]:
-    """Ray is initialised inside the block. A nested block shares the outer one's cluster."""
+def ray_session(config: ClusterConfig, preload: str = "ray") -> Iterator[None]:
+    """Ray is initialised inside the block. A nested block shares the outer one's cluster.
+
+    The module `preload` is imported while an embedded cluster starts.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return
@@ -43,8 +48,7 @@ def ray_session(config: ClusterConfig) -> Iterator[None]:
         else:
             environment = loopback_environment() | {EMBEDDED_FLAG: "1"}
             address = stack.enter_context(local_cluster(environment))
-            import ray  # noqa: F401  # While the cluster starts.
-
+            import_module(preload)
             os.environ.update(environment)
             stack.enter_context(_connected(address()))
         yield
@@ -70,9 +74,20 @@ def _check_reachable(address: str) -> None:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port:
             raise ValueError("expected HOST:PORT")
-        socket.create_connection((parts.hostname, parts.port), CONNECT_TIMEOUT_S).close()
+        with socket.create_connection((parts.hostname, parts.port), CONNECT_TIMEOUT_S) as connection:
+            if not _speaks_grpc(connection):
+                raise ValueError("something else listens there; the head's usual port is 6379")
     except (OSError, ValueError) as error:
         raise ClusterError(f"cannot reach a Ray cluster at {address}: {error}") from None
+
+
+def _speaks_grpc(connection: socket.socket) -> bool:
+    """Ray itself would try the wrong port, such as the dashboard's, for most of a minute."""
+    if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+        return True
+    connection.settimeout(2 * CONNECT_TIMEOUT_S)
+    connection.sendall(HTTP2_PREFACE)
+    return connection.recv(4, socket.MSG_WAITALL)[3:] == HTTP2_SETTINGS_FRAME
 
 
 @contextmanager
@@ -108,7 +123,8 @@ def _initialise(address: str, options: Mapping[str, Any]) -> None:
     except ray.exceptions.AuthenticationError:
         raise ClusterError(f"the Ray cluster at {address} refused us; {TOKEN_ADVICE}") from None
     except (ConnectionError, RuntimeError) as error:
-        raise ClusterError(f"cannot join the Ray cluster at {address}: {error.__cause__ or error}") from None
+        cause = " ".join(str(error.__cause__ or error).partition("Traceback")[0].split())
+        raise ClusterError(f"cannot join the Ray cluster at {address}: {cause}") from None
     finally:
         # Ray's C++ core takes the signal too.
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():

@@ -26,7 +26,7 @@ def run_on_workers(job: Callable[[Any], T], config: ClusterConfig, control: Cont
     The job gets a `Control` linked to `control`, which is only ever called from this thread. After a
     restart the job is simply called again, so it must resume by itself.
     """
-    with ray_session(config):
+    with ray_session(config, preload="dytag_dist.cluster.attempt"):
         from dytag_dist.cluster.attempt import GroupLost, RoomTaken, attempt
         from dytag_dist.cluster.resources import check_capacity, wait_for_room, worker_shape
 
@@ -40,7 +40,7 @@ def run_on_workers(job: Callable[[Any], T], config: ClusterConfig, control: Cont
             except RoomTaken:
                 if time.monotonic() > deadline:
                     raise ClusterError(
-                        f"other jobs took the free resources for all of cluster.max_wait={config.max_wait:g} s"
+                        f"other jobs took the room for all of cluster.max_wait={config.max_wait:g} s"
                     ) from None
             except GroupLost as loss:
                 if control.should_stop():

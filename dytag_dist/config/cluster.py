@@ -10,6 +10,10 @@ from dytag_dist.config.base import Section
 class ClusterConfig(Section):
     workers: PositiveInt = Field(1, description="Processes that share each batch.")
     strategy: Literal["ddp", "deepspeed"] = Field("ddp", description="How they share gradients.")
+    zero_stage: Literal[1, 2, 3] = Field(
+        2, description="DeepSpeed shards: 1 the optimizer's state, 2 also gradients, 3 also weights."
+    )
+    offload_optimizer: bool = Field(False, description="DeepSpeed keeps and runs the optimizer on the host.")
     address: str | None = Field(None, description="An existing Ray cluster; else an embedded one.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto` takes GPUs where they exist.")
     gpus_per_worker: float | None = Field(
@@ -38,6 +42,8 @@ class ClusterConfig(Section):
     def _consistent(self) -> Self:
         if self.device == "cpu" and self.asks_for_gpus:
             raise ValueError("cluster.device=cpu is at odds with gpus_per_worker and gpu_type")
+        if self.offload_optimizer and self.strategy != "deepspeed":
+            raise ValueError("cluster.offload_optimizer needs cluster.strategy=deepspeed")
         if self.cpus_per_worker and self.cpus_per_worker > 1 and self.cpus_per_worker % 1:
             raise ValueError("cluster.cpus_per_worker must be a whole number, or below 1")
         return self

@@ -89,6 +89,7 @@ def test_an_address_that_is_no_dashboard_is_named(two_nodes, s3_server, capsys):
         (["--", "echo", "--token=hunter2-hunter2"], "value of HF_TOKEN"),
         (["--", "info", "data/local"], "cannot see data/local"),
         (["--", "generate", "out", "--like", "yelp"], "scratch folder and be lost"),
+        (["--", "train", "data.path=s3://bucket/data"], "set run.dir"),
         (["--", "doctor", "cluster.worker=2"], "did you mean cluster.workers"),
         (["--include", "../outside", "--", "true"], "inside the working directory"),
         (["--", "dytag", "trian"], "not a command"),

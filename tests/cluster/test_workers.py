@@ -125,6 +125,7 @@ def test_an_unusable_address_is_a_short_error(two_nodes, monkeypatch, tmp_path):
             (f"127.0.0.1:{closed.getsockname()[1]}", "cannot reach a Ray cluster"),
             ("127.0.0.1", "expected HOST:PORT"),
             (two_nodes.dashboard, "use `dytag submit"),
+            (two_nodes.dashboard.removeprefix("http://"), "something else listens there"),
             (two_nodes.address, "set RAY_AUTH_TOKEN"),
         ]:
             with pytest.raises(ClusterError, match=cause), ray_session(ClusterConfig(address=address)):

@@ -40,7 +40,8 @@ def _start_nodes(folder):
         head = keeper.start_node(folder, "head", head=True, dashboard_port=_free_port(), **common)
     (folder / "ray_current_cluster").write_text(head.gcs_address)
     with patch.dict(os.environ, DYTAG_CACHE=other_cache):
-        keeper.start_node(folder, "other", head=False, gcs_address=head.gcs_address, webui="", **common)
+        own = {"temp_dir": str(folder / "other"), "webui": ""}
+        keeper.start_node(folder, "other", head=False, gcs_address=head.gcs_address, **own, **common)
     _start_jobs_api(head, folder)
     return f"{head.gcs_address} http://{head.webui_url}"
 

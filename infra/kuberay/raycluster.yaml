@@ -1,0 +1,61 @@
+# A standing cluster that grows from no GPUs to sixteen. See docs/infrastructure.md.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: dytag
+spec:
+  rayVersion: 2.61.0
+  authOptions:
+    mode: token
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: 300
+  headGroupSpec:
+    serviceType: ClusterIP
+    rayStartParams:
+      num-cpus: "0"
+    template:
+      spec:
+        restartPolicy: Never
+        terminationGracePeriodSeconds: 90
+        containers:
+          - name: ray-head
+            image: dytag-dist:0.1.0
+            envFrom:
+              - secretRef:
+                  name: dytag-storage
+                  optional: true
+            resources:
+              requests: {cpu: "2", memory: 16Gi}
+              limits: {cpu: "2", memory: 16Gi}
+  workerGroupSpecs:
+    - groupName: gpu
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 4
+      rayStartParams: {}
+      template:
+        spec:
+          restartPolicy: Never
+          terminationGracePeriodSeconds: 90
+          securityContext:
+            fsGroup: 1000
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            # Several GPUs a pod, so that their workers share one cache and one copy of the tables.
+            - name: ray-worker
+              image: dytag-dist:0.1.0
+              envFrom:
+                - secretRef:
+                    name: dytag-storage
+                    optional: true
+              resources:
+                requests: {cpu: "24", memory: 128Gi, nvidia.com/gpu: "4"}
+                limits: {cpu: "24", memory: 128Gi, nvidia.com/gpu: "4"}
+              volumeMounts:
+                - {name: cache, mountPath: /cache}
+          volumes:
+            - name: cache
+              emptyDir: {}

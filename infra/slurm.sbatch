@@ -1,0 +1,48 @@
+#!/bin/bash
+# Start Ray on the allocation and run one dytag command on it, from an activated environment:
+#   sbatch infra/slurm.sbatch train CONFIG data.path=... run.dir=... cluster.workers=8
+#SBATCH --job-name=dytag
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=16
+#SBATCH --gpus-per-node=4
+#SBATCH --time=12:00:00
+#SBATCH --signal=B:TERM@120
+set -euo pipefail
+
+# Other users of these machines can reach Ray's ports. The token goes by the environment, which they cannot read.
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+# The default cache is in the home folder, which is seldom a local disk here.
+export DYTAG_CACHE=${DYTAG_CACHE:-/var/tmp/dytag-$USER}
+
+head=$SLURMD_NODENAME
+port=$((20000 + SLURM_JOB_ID % 10000))
+address=$head:$port
+on_nodes=(srun --overlap --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
+start=(ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --min-worker-port=0 --max-worker-port=0)
+
+wait_for_nodes() {
+    local count='import ray, sys; ray.init(sys.argv[1]); sys.exit(len(ray.nodes()) < int(sys.argv[2]))'
+    local deadline=$((SECONDS + 300))
+    until timeout 60 python -c "$count" "$address" "$1" >/dev/null 2>&1; do
+        if ((SECONDS > deadline)); then
+            echo "error: $1 Ray node(s) did not come up within 300 s" >&2
+            exit 1
+        fi
+        sleep 2
+    done
+}
+
+"${on_nodes[@]}" --nodes=1 --ntasks=1 --nodelist="$head" "${start[@]}" \
+    --head --port="$port" --ray-client-server-port=$((port - 10000)) &
+wait_for_nodes 1
+others=$((SLURM_JOB_NUM_NODES - 1))
+if ((others > 0)); then
+    "${on_nodes[@]}" --nodes="$others" --ntasks="$others" --exclude="$head" "${start[@]}" --address="$address" &
+    wait_for_nodes "$SLURM_JOB_NUM_NODES"
+fi
+
+# dytag takes this script's place, so it gets the signal before the time limit and checkpoints.
+# Slurm ends the Ray steps when it exits.
+exec dytag "$@" "cluster.address=$address"

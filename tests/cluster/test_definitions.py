@@ -1,0 +1,56 @@
+"""The ready files in jobs/ and infra/."""
+
+import json
+import shlex
+from importlib.resources import files
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from dytag_dist.cli.job_command import read_job_file, understood
+from dytag_dist.errors import ConfigError
+
+ROOT = Path(__file__).parents[2]
+
+
+def infra(name):
+    return yaml.safe_load((ROOT / "infra" / name).read_text())
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
+def test_a_ready_job_is_a_valid_command_on_the_store(file, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.delenv("DYTAG_STORE", raising=False)
+    with pytest.raises(ConfigError, match="needs the environment variable DYTAG_STORE"):
+        read_job_file(str(file))
+    monkeypatch.setenv("DYTAG_STORE", "s3://store")
+    job = understood(read_job_file(str(file)).command)
+    dataset, _, command = file.stem.rpartition("_")
+    assert job.command[1] == command
+    assert job.reads == [f"s3://store/datasets/{dataset}"]
+    assert (ROOT / job.config_file).is_file()
+
+
+def test_the_kuberay_job_runs_a_valid_command_on_the_same_cluster(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    job, cluster = infra("kuberay/rayjob.yaml")["spec"], infra("kuberay/raycluster.yaml")["spec"]
+    assert understood(shlex.split(job["entrypoint"].replace("/opt/dytag/", ""))).writes
+    assert job["rayClusterSpec"] == cluster
+    assert cluster["authOptions"]["mode"] == "token"
+    assert f"ray=={cluster['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_the_launcher_file_fits_rays_schema():
+    schema = json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
+    jsonschema.validate(infra("aws.yaml"), schema)
+
+
+def test_compose_publishes_only_guarded_ports_on_loopback():
+    published = [service for service in infra("compose.yaml")["services"].values() if "ports" in service]
+    assert published
+    for service in published:
+        assert all(port.startswith("127.0.0.1:") for port in service["ports"])
+        guard = "RAY_AUTH_TOKEN" if "ray start" in service["command"] else "AWS_SECRET_ACCESS_KEY"
+        assert service["environment"][guard].startswith(f"${{{guard}:?")

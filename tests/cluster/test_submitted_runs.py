@@ -1,0 +1,49 @@
+"""Whole jobs on two nodes, with data and results on S3."""
+
+import json
+from pathlib import Path
+
+import pytest
+import requests
+import yaml
+
+from dytag_dist.api.generating import generate
+from dytag_dist.cli import main
+from dytag_dist.storage import Location
+
+
+@pytest.fixture
+def run_job(two_nodes, s3, tmp_path, monkeypatch, capsys):
+    """Submits `dytag COMMAND CONFIG SETTINGS...` on a small dataset, and returns its run folder."""
+    monkeypatch.chdir(tmp_path)
+    generate(f"{s3}/data", "icews1819", scale=0.002, vectors=8)
+    config = {"data": {"path": f"{s3}/data"}, "train": {"max_steps": 4, "batch_size": 64}}
+    Path("job.yaml").write_text(yaml.safe_dump(config))
+
+    def run(command, *settings):
+        folder = Location(s3) / command
+        words = [command, "job.yaml", f"run.dir={folder}", *settings]
+        status = main(["submit", "--address", two_nodes.dashboard, "--", *words])
+        assert status == 0, capsys.readouterr().out
+        return folder
+
+    return run
+
+
+def test_training_on_two_nodes_leaves_its_results_on_s3(run_job, two_nodes, s3_server):
+    run = run_job("train", "cluster.workers=2", "cluster.placement=strict_spread")
+
+    metrics = (run / "metrics.json").read_json()
+    assert metrics["workers"] == 2
+    assert 0 < metrics["test"]["transductive"]["auc"] <= 1
+    steps = [json.loads(line)["step"] for line in (run / "steps.jsonl").read_bytes().splitlines()]
+    assert steps == [1, 2, 3, 4]
+    assert all(list(cache.glob("*/*.npy")) for cache in two_nodes.caches)
+
+    token = two_nodes.environment["RAY_AUTH_TOKEN"]
+    record = requests.get(
+        f"{two_nodes.dashboard}/api/jobs/", headers={"Authorization": f"Bearer {token}"}, timeout=60
+    )
+    assert str(run) in record.text
+    for secret in (token, s3_server.environment["AWS_SECRET_ACCESS_KEY"]):
+        assert secret not in record.text + (run / "config.yaml").read_bytes().decode()
