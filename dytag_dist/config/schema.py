@@ -7,6 +7,7 @@ from pydantic import Field
 from dytag_dist.config.base import Section
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.config.data import CacheConfig, DataConfig
+from dytag_dist.config.log import LogConfig
 from dytag_dist.config.training import (
     EvalConfig,
     MemoryConfig,
@@ -16,6 +17,7 @@ from dytag_dist.config.training import (
     TaskConfig,
     TrainConfig,
 )
+from dytag_dist.config.tune import TuneConfig
 
 
 class Config(Section):
@@ -30,3 +32,5 @@ class Config(Section):
     memory: MemoryConfig = MemoryConfig()
     cache: CacheConfig = CacheConfig()
     run: RunConfig = RunConfig()
+    log: LogConfig = LogConfig()
+    tune: TuneConfig = TuneConfig()
