@@ -17,6 +17,7 @@ COMMANDS = {
     "info": ("info", "describe a dataset"),
     "encode": ("encode", "turn a dataset's text into vectors"),
     "cache": ("cache", "list, warm or prune this machine's cache"),
+    "plan": ("plan", "show what a run will hold in memory, and where"),
     "train": ("train", "train a model, or resume its run"),
     "evaluate": ("evaluate", "measure a run's best weights"),
     "doctor": ("doctor", "check Ray, devices, collectives and storage on every node"),

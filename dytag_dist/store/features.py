@@ -1,16 +1,20 @@
 """Read-only input vectors: mapped from the machine's cache, copied to the device, or sharded over devices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dytag_dist.data.arrays import Features
+from dytag_dist.store.paging import MappedRows
 from dytag_dist.store.table import Route, ShardedTable
 from dytag_dist.store.world import World
 
 FeatureHome = Literal["copied", "sharded", "mapped"]
+LOAD_BYTES = 16 << 20  # at a time, so that the host never holds what is meant for the device
 
 
 @dataclass
@@ -30,15 +34,18 @@ class FeatureTable:
         self.vectors = torch.from_numpy(features.vectors)
         self.width = self.vectors.shape[1]
         self.world = world
-        self.sharded: ShardedTable | None = None
         self.hot = hot
+        self.sharded: ShardedTable | None = None
+        self.on_device: Tensor | None = None  # every row, or the hot ones
+        self._file: MappedRows | None = None
         if home == "copied":
-            self.vectors = self.vectors.to(world.device)
+            self.on_device = self._loaded(torch.arange(len(self.vectors)))
         elif home == "sharded":
-            shard = self.vectors[world.rank :: world.size].to(world.device).contiguous()
-            self.sharded = ShardedTable(shard, world)
-        elif hot is not None:
-            self.hot_vectors = self.vectors[hot].to(world.device)
+            owned = torch.arange(len(self.vectors))[world.rank :: world.size]
+            self.sharded = ShardedTable(self._loaded(owned), world)
+        else:
+            self.on_device = None if hot is None else self._loaded(hot)
+            self._file = MappedRows(features.vectors)
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct rows of some nodes or events, and an index into them. Id -1 has the zero row."""
@@ -49,11 +56,13 @@ class FeatureTable:
         device = self.world.device
         if self.sharded is not None:
             return self.sharded.read(Route(rows, self.world), device).float()
-        if self.hot is None:
+        if self.on_device is None:
             return self._streamed(rows).float()
+        if self.hot is None:
+            return self.on_device.index_select(0, rows.to(device)).float()
         slots = torch.searchsorted(self.hot, rows).clamp(max=len(self.hot) - 1)
         cold = (self.hot[slots] != rows).nonzero()[:, 0]
-        vectors = self.hot_vectors[slots.to(device)]
+        vectors = self.on_device.index_select(0, slots.to(device))
         return vectors.index_copy_(0, cold.to(device), self._streamed(rows[cold])).float()
 
     def read(self, ids: Tensor) -> Rows:
@@ -61,4 +70,26 @@ class FeatureTable:
         return Rows(index.to(self.world.device), self.fetch(rows))
 
     def _streamed(self, rows: Tensor) -> Tensor:
-        return self.vectors.index_select(0, rows.to(self.vectors.device)).to(self.world.device)
+        assert self._file is not None
+        return self._file.select(rows).to(self.world.device)
+
+    def _loaded(self, rows: Tensor) -> Tensor:
+        loaded = self.vectors.new_empty((len(rows), self.width), device=self.world.device)
+        block = max(1, LOAD_BYTES // max(1, self.vectors[0].nbytes))
+        for target, part in zip(loaded.split(block), rows.split(block), strict=True):
+            target.copy_(self.vectors.index_select(0, part))
+        return loaded
+
+
+def most_used_rows(features: Features, uses: Sequence[np.ndarray | range], count: int) -> Tensor:
+    """Sorted. Each of `uses` lists nodes or events, once for every time that they occur."""
+    reads = np.zeros(len(features.vectors), np.int32)
+    for ids in uses:
+        for start in range(0, len(ids), LOAD_BYTES // 8):
+            part = ids[start : start + LOAD_BYTES // 8]
+            rows = features.rows[part.start : part.stop] if isinstance(part, range) else features.rows[part]
+            np.add.at(reads, rows, np.int32(1))
+    reads[0] = reads.max() + 1  # every empty slot reads the zero row
+    least = np.partition(reads, -count)[-count]
+    above = np.flatnonzero(reads > least)
+    return torch.from_numpy(np.sort(np.r_[above, np.flatnonzero(reads == least)[: count - len(above)]]))

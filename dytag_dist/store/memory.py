@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dytag_dist.graph.stream import Stream
 from dytag_dist.store.features import FeatureTable, Rows
+from dytag_dist.store.paging import moved_to_disk
 from dytag_dist.store.table import Home, Route, ShardedTable
 from dytag_dist.store.world import World
 
@@ -64,6 +65,7 @@ class StateHomes:
     nodes: Home
     records: Home
     scratch: Path
+    snapshot: Home = "host"
 
 
 class NodeMemory:
@@ -79,6 +81,7 @@ class NodeMemory:
         homes: StateHomes,
     ) -> None:
         self.layout, self.stream, self.features, self.world = layout, stream, features, world
+        self.homes = homes
         self.window = 0  # events before this one are in the table
         self.recorded = range(0)  # events that may have a record
         self.staged: list[tuple[Tensor, Tensor]] = []
@@ -156,7 +159,10 @@ class NodeMemory:
         position = torch.tensor([self.window, self.recorded.start, self.recorded.stop])
         parts = [{"position": position, "staged_keys": keys, "staged_rows": rows.cpu()}]
         for ids in self._pieces(nodes, self.rows):
-            parts.append({"nodes": ids, "clock": self.clock.get(ids), "rows": self.rows.get(ids)})
+            rows = self.rows.get(ids)
+            if self.homes.snapshot == "disk":
+                rows = moved_to_disk(rows, self.homes.scratch)
+            parts.append({"nodes": ids, "clock": self.clock.get(ids), "rows": rows})
         return parts
 
     def records_since(self, event: int) -> Iterator[Callable[[], Part]]:

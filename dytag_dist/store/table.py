@@ -1,8 +1,5 @@
 """A table whose row `i` belongs to rank `i % world.size`."""
 
-import mmap
-import os
-import tempfile
 from pathlib import Path
 from typing import Literal, Self
 
@@ -10,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dytag_dist.store.paging import MappedRows, zeros_on_disk
 from dytag_dist.store.world import World
 
 Home = Literal["device", "host", "disk"]
@@ -48,28 +46,24 @@ class Route:
 class ShardedTable:
     """Reads and writes are collectives: every worker calls them, with distinct ids or with none."""
 
-    def __init__(self, shard: Tensor, world: World) -> None:
+    def __init__(self, shard: Tensor, world: World, file: MappedRows | None = None) -> None:
         self.shard = shard  # [this worker's rows, width]
         self.world = world
+        self._file = file  # behind a shard on disk
 
     @classmethod
     def zeros(cls, rows: int, width: int, dtype: str, world: World, home: Home, scratch: Path) -> Self:
         shape = (-(-rows // world.size), width)
-        if home == "device" and world.device.type != "cpu":
+        if home == "device":
             return cls(torch.zeros(shape, dtype=getattr(torch, dtype), device=world.device), world)
-        if home != "disk":
+        if home == "host":
             # Unlike torch's, numpy's zeros take no memory until they are written.
             return cls(torch.from_numpy(np.zeros(shape, dtype)), world)
-        with tempfile.TemporaryFile(dir=scratch) as file:
-            # Reserved now, because a full disk under a memory map kills the process without a message.
-            os.posix_fallocate(file.fileno(), 0, shape[0] * width * np.dtype(dtype).itemsize)
-            mapped = mmap.mmap(file.fileno(), 0)
-        mapped.madvise(mmap.MADV_RANDOM)
-        return cls(torch.from_numpy(np.frombuffer(mapped, dtype).reshape(shape)), world)
+        file = MappedRows(zeros_on_disk(shape, np.dtype(dtype), scratch))
+        return cls(file.tensor, world, file)
 
     def read(self, route: Route, device: torch.device) -> Tensor:
-        rows = self.shard.index_select(0, route.slots.to(self.shard.device))
-        return route.from_owners(rows.to(device))
+        return route.from_owners(self._select(route.slots).to(device))
 
     def write(self, route: Route, rows: Tensor) -> None:
         self.put(route.ids, route.to_owners(rows))
@@ -81,9 +75,14 @@ class ShardedTable:
 
     def get(self, ids: Tensor) -> Tensor:
         """A host copy of rows that this worker owns."""
-        return self.shard.index_select(0, (ids // self.world.size).to(self.shard.device)).cpu()
+        return self._select(ids // self.world.size).cpu()
 
     def owned(self, start: int, stop: int) -> Tensor:
         """This worker's ids in a range."""
         first = start + (self.world.rank - start) % self.world.size
         return torch.arange(first, max(first, stop), self.world.size)
+
+    def _select(self, slots: Tensor) -> Tensor:
+        if self._file is not None:
+            return self._file.select(slots)
+        return self.shard.index_select(0, slots.to(self.shard.device))

@@ -58,7 +58,8 @@ class Feed:
     epoch: int = -1  # evaluation fixes it
 
     def over(self, batches: Iterable[EventBatch]) -> Iterator[Inputs]:
-        if self.world.device.type == "cpu":  # a thread would only compete with the step for its cores
+        # Unless it emulates a device, a CPU does without: a thread would compete with the step for its cores.
+        if self.world.device.type == "cpu" and not self.workspace.config.memory.device:
             return map(self.prepare, batches)
         return ahead(self.prepare, batches)
 

@@ -3,17 +3,23 @@
 import ctypes
 import os
 import platform
-from contextlib import AbstractContextManager
-from typing import Any
+import shutil
+import sys
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
 
 import psutil
 import torch
 
-from dytag_dist.config.training import MemoryConfig
-from dytag_dist.store.placement import Room
+from dytag_dist.config import Config
+from dytag_dist.data.cache import MachineCache
 from dytag_dist.store.world import World
 
-_TABLE_SHARE = 0.5  # the rest is for weights, activations, checkpoints in flight and mapped features
+CUDA_CONTEXT_BYTES = 1 << 30  # assumed, for the driver's context, cuBLAS and NCCL
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
@@ -43,10 +49,71 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 1 << 30)
 
 
-def room_for_tables(config: MemoryConfig, world: World) -> Room:
-    """The least that any worker has, so that all of them place the tables alike."""
-    on_gpu = world.device.type == "cuda"
-    device = config.device or (torch.cuda.mem_get_info(world.device)[1] if on_gpu else 0)
-    host = (config.host or psutil.virtual_memory().total) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    devices, hosts = zip(*world.gather((device, host)), strict=True)
-    return Room(int(min(devices) * _TABLE_SHARE), int(min(hosts) * _TABLE_SHARE))
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Budgets in bytes."""
+
+    gpu: bool
+    device: int  # for each worker; on a CPU 0, unless `memory.device` emulates a device
+    host: int
+    disk: int  # free, where the cache is
+    workers: int
+
+    @classmethod
+    def here(cls, config: Config, device: torch.device, workers: int) -> Self:
+        budget, gpu = config.memory.device, device.type == "cuda"
+        if gpu:
+            budget = min(_gpu_memory(device), budget or sys.maxsize)
+        return cls(gpu, budget or 0, host_budget(config, workers), free_disk(config), workers)
+
+    @classmethod
+    def smallest(cls, config: Config, world: World) -> Self:
+        """The least that any worker has, so that all of them place the tables alike. A collective."""
+        local = min(world.size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        machines = world.gather(cls.here(config, world.device, local))
+        tightest = min(machines, key=lambda machine: machine.host / machine.workers)
+        disk = min(machine.disk * tightest.workers // machine.workers for machine in machines)
+        return replace(tightest, device=min(machine.device for machine in machines), disk=disk)
+
+
+def host_budget(config: Config, workers: int) -> int:
+    """For a machine with so many workers."""
+    if config.memory.host:
+        return config.memory.host
+    limits = [psutil.virtual_memory().total, (config.cluster.memory_per_worker or sys.maxsize) * workers]
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(Path(file).read_text()))
+    return min(limits)
+
+
+def free_disk(config: Config) -> int:
+    root = MachineCache(config.cache).root
+    return shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
+
+
+def hold_to_budget(device: torch.device, budget: int | None) -> None:
+    """From here on, torch's allocator fails before the process takes more of a GPU than `budget`."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        allowed = max(0, budget - CUDA_CONTEXT_BYTES) / total if budget else 1.0
+        torch.cuda.set_per_process_memory_fraction(min(allowed, _gpu_share(device)), device)
+
+
+def _gpu_memory(device: torch.device) -> int:
+    """This process's share, less what others have taken of it."""
+    free, total = torch.cuda.mem_get_info(device)
+    return min(
+        int(total * _gpu_share(device)), free + torch.cuda.memory_reserved(device) + CUDA_CONTEXT_BYTES
+    )
+
+
+@cache
+def _gpu_share(device: torch.device) -> float:
+    """As the cluster set it, before any budget did."""
+    return torch.cuda.get_per_process_memory_fraction(device)

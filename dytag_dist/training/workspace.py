@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from dytag_dist.config import Config
-from dytag_dist.data.arrays import Features
+from dytag_dist.data.arrays import Features, GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.loading import load_graph
+from dytag_dist.errors import RunError
 from dytag_dist.graph.batches import Schedule, window_starts
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.splits import Splits
@@ -18,22 +19,21 @@ from dytag_dist.graph.stream import Stream
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.base import Model, ModelShape
 from dytag_dist.models.registry import build_model
-from dytag_dist.store.features import FeatureHome, FeatureTable
+from dytag_dist.store.features import FeatureHome, FeatureTable, most_used_rows
 from dytag_dist.store.memory import NodeMemory, StateHomes
-from dytag_dist.store.placement import TableSizes, place
 from dytag_dist.store.world import World
 from dytag_dist.tasks.registry import TASKS
-from dytag_dist.training.hardware import keep_freed_memory, room_for_tables
+from dytag_dist.training.hardware import Machine, hold_to_budget, keep_freed_memory, release_freed_memory
 
 
 class Workspace:
-    """`config` is a resolved one."""
+    """`config` is a resolved one. With `training`, memory is set aside for that too. A collective."""
 
-    def __init__(self, config: Config, world: World) -> None:
+    def __init__(self, config: Config, world: World, *, training: bool = False) -> None:
         keep_freed_memory()
-        self.config, self.world = config, world
-        self.cache = MachineCache(config.cache)
-        self.graph = graph = load_graph(config.data, self.cache)
+        self.config, self.world, self.training = config, world, training
+        self.cache, graph = self._open()
+        self.graph = graph
         self.splits = Splits.of(graph, config.split, self.cache)
         scale = TimeScale.of(graph.time[: self.splits.periods["train"].stop])
         self.stream = Stream.of(graph, scale, self.cache)
@@ -42,12 +42,7 @@ class Workspace:
         widths = (graph.node_features.vectors.shape[1], graph.event_features.vectors.shape[1])
         self.shape = ModelShape(*widths, scale, self.task.outputs)
         self.model = self.new_model()  # holds whichever weights are being evaluated
-        room, workers = room_for_tables(config.memory, world), world.size
-        self.placement = place(self._table_sizes(), room, workers, workers // config.train.groups)
-        self.node_table = self._table(
-            graph.node_features, self.placement.node_features, [graph.src, graph.dst]
-        )
-        self.event_table = self._table(graph.event_features, self.placement.event_features, [slice(None)])
+        self._place_tables()
 
     def new_model(self) -> Model:
         """With the run's initial weights, which are the same on every worker."""
@@ -58,9 +53,12 @@ class Workspace:
     def new_memory(self, world: World) -> NodeMemory | None:
         if self.model.state is None:
             return None
-        return NodeMemory(
+        memory = NodeMemory(
             self.model.state, self.graph.nodes, self.stream, self.event_table, world, self._homes
         )
+        if self.training and self.placement.node_state == "host":
+            memory.rows.shard.zero_()  # takes its pages now, so that a lack of them shows at the start
+        return memory
 
     def schedule(self, events: Tensor | range, batch_size: int) -> Schedule:
         if self.config.protocol == "published":  # memory and batch attention both follow the batches
@@ -78,21 +76,37 @@ class Workspace:
 
     @cached_property
     def _homes(self) -> StateHomes:
-        return StateHomes(self.placement.node_state, self.placement.records, self.cache.scratch())
+        placement = self.placement
+        return StateHomes(placement.node_state, placement.records, self.cache.scratch(), placement.snapshot)
 
-    def _table_sizes(self) -> TableSizes:
-        graph, state = self.graph, self.model.state
-        return TableSizes(
-            graph.node_features.vectors.nbytes,
-            graph.event_features.vectors.nbytes,
-            node_state=4 * graph.nodes * state.row_width(self.shape.event_width) if state else 0,
-            records=4 * graph.events * state.record if state else 0,
+    def _open(self) -> tuple[MachineCache, GraphArrays]:
+        cache = MachineCache(self.config.cache)
+        return cache, load_graph(self.config.data, cache)
+
+    def _place_tables(self) -> None:
+        # Here, because sizing runs a workspace's model, and so imports this module.
+        from dytag_dist.training.needs import Needs
+        from dytag_dist.training.sizing import estimate
+
+        config, world, graph = self.config, self.world, self.graph
+        needs, machine = Needs.of(self, training=self.training), Machine.smallest(config, world)
+        self.estimate = world.gather(estimate(needs, config, machine, world.size))[0]
+        if shortfall := self.estimate.shortfall:
+            raise RunError(f"this does not fit: {shortfall} (`dytag plan` shows every table)")
+        hold_to_budget(world.device, config.memory.device)
+        self.placement = homes = self.estimate.placement
+        self.node_table = self._table(
+            graph.node_features, homes.node_features, homes.hot_node_bytes, [graph.src, graph.dst]
         )
+        self.event_table = self._table(
+            graph.event_features, homes.event_features, homes.hot_event_bytes, [range(graph.events)]
+        )
+        release_freed_memory()  # what building the cache and sizing took
 
-    def _table(self, features: Features, home: FeatureHome, uses: list[np.ndarray | slice]) -> FeatureTable:
-        count = self.placement.hot_bytes // features.vectors[0].nbytes if features.vectors.size else 0
-        if home != "mapped" or not count:
-            return FeatureTable(features, self.world, home)
-        reads = np.sum([np.bincount(features.rows[ids], minlength=len(features.vectors)) for ids in uses], 0)
-        hot = np.sort(np.argsort(-reads, kind="stable")[:count])
-        return FeatureTable(features, self.world, home, torch.from_numpy(hot))
+    def _table(
+        self, features: Features, home: FeatureHome, hot_bytes: int, uses: list[np.ndarray | range]
+    ) -> FeatureTable:
+        count = hot_bytes and hot_bytes // features.vectors[0].nbytes
+        return FeatureTable(
+            features, self.world, home, most_used_rows(features, uses, count) if count else None
+        )

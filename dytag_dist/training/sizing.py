@@ -1,0 +1,210 @@
+"""From a job's needs and a machine to a place for everything. Both a run and `dytag plan` go by this."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from dytag_dist.config import Config
+from dytag_dist.data.cache import readable
+from dytag_dist.store.features import FeatureHome
+from dytag_dist.store.placement import Placement, Room, TableSizes, place
+from dytag_dist.store.table import Home
+from dytag_dist.training.hardware import CUDA_CONTEXT_BYTES, Machine
+from dytag_dist.training.needs import Needs
+
+_MIB = 1 << 20
+# Measured on CPUs, by benchmarks/scale.py.
+_PYTHON_AND_TORCH, _RAY_IN_A_WORKER, _DEEPSPEED, _EMBEDDED_RAY = (size * _MIB for size in (190, 90, 170, 500))
+_HEAP_FACTOR = 1.6  # malloc holds this many bytes for each that a step's tensors need at once
+# Assumed: no GPU has run this. Its batches are also padded more than the probe's, which runs on the CPU.
+_CUDA_HOST_LIBRARIES, _CUDA_FACTOR = 1024 * _MIB, 1.5
+
+_PREPARED_BATCHES = 3  # beside the one being computed, where there is a device
+_CHECKPOINT_PART, _COPIES_IN_A_WRITE = 64 * _MIB, 2
+_BYTES_A_SCORED_EVENT = 160  # gathered, sorted and ranked on every worker
+_MARGIN = 0.1  # of each budget, which tables leave for what the estimate has missed
+_PAGE_CACHE_SHARE = 0.25  # of the host: tables go to disk before they leave mapped files less than this
+
+
+@dataclass(frozen=True)
+class Item:
+    """Bytes for each worker; those of `mapped` files are for each machine."""
+
+    name: str
+    home: str
+    device: int = 0
+    host: int = 0
+    disk: int = 0
+    mapped: int = 0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    machine: Machine
+    placement: Placement
+    items: tuple[Item, ...]
+    beside_workers: int  # host bytes of the driver and of an embedded Ray cluster
+
+    @property
+    def device(self) -> int:
+        return sum(item.device for item in self.items)
+
+    @property
+    def host(self) -> int:
+        """Of one worker. An emulated device is a part of it."""
+        return sum(item.host for item in self.items) + (0 if self.machine.gpu else self.device)
+
+    @property
+    def peak(self) -> int:
+        """What `PeakMemory` should find."""
+        return self.device - CUDA_CONTEXT_BYTES if self.machine.gpu else self.host
+
+    @property
+    def machine_host(self) -> int:
+        return self.machine.workers * self.host + self.beside_workers
+
+    @property
+    def machine_disk(self) -> int:
+        return self.machine.workers * sum(item.disk for item in self.items)
+
+    @property
+    def mapped(self) -> int:
+        return sum(item.mapped for item in self.items)
+
+    @property
+    def shortfall(self) -> str | None:
+        """Why the job cannot run, if it cannot."""
+        machine = self.machine
+        if self.device > machine.device:
+            return (
+                f"each worker needs {readable(self.device)} of device memory ({self._largest(1, 0)}) "
+                f"and has {readable(machine.device)}; "
+                "lower train.batch_size or eval.batch_size, add workers or raise memory.device"
+            )
+        if self.machine_host > machine.host:
+            return (
+                f"a machine needs {readable(self.machine_host)} of host memory "
+                f"({self._largest(not machine.gpu, 1)} a worker) and has {readable(machine.host)}; "
+                "lower train.batch_size or eval.batch_size, use more machines or raise memory.host"
+            )
+        if self.machine_disk > machine.disk:
+            return (
+                f"the tables that memory cannot hold need {readable(self.machine_disk)} of disk, "
+                f"and the cache's has {readable(machine.disk)} free; "
+                "set cache.dir, lower model.dim or use more machines"
+            )
+        return None
+
+    def _largest(self, device: int, host: int) -> str:
+        size, name = max((device * item.device + host * item.host, item.name) for item in self.items)
+        return f"{name} alone: {readable(size)}"
+
+
+def estimate(needs: Needs, config: Config, machine: Machine, workers: int) -> Estimate:
+    group = max(1, workers // config.train.groups) if needs.trained_events else workers
+    working = tuple(_working_set(needs, config, machine, workers, group))
+    mapped = needs.node_features + needs.event_features + _stream_bytes(needs, config)
+    beside = _EMBEDDED_RAY + _PYTHON_AND_TORCH if workers > 1 and not config.cluster.address else 0
+    before = Estimate(machine, Placement("mapped", "mapped", "disk", "disk", "disk"), working, beside)
+    kept_free = max(_MARGIN * machine.host, min(mapped, _PAGE_CACHE_SHARE * machine.host))
+    room = Room(
+        int((1 - _MARGIN) * machine.device) - before.device,
+        int(machine.host - kept_free - before.machine_host) // machine.workers,
+        emulated=not machine.gpu,
+    )
+    sizes = _table_sizes(needs, workers, group)
+    placement = place(sizes, room, workers)
+    tables = _tables(needs, config, sizes, placement, workers)
+    items = tuple(item for item in (*tables, *working) if item != Item(item.name, item.home))
+    return replace(before, placement=placement, items=items)
+
+
+def _table_sizes(needs: Needs, workers: int, group: int) -> TableSizes:
+    def share(rows: int) -> int:
+        return -(-rows // group) + needs.replays_beside_training * -(-rows // workers)
+
+    written = min(needs.nodes, 2 * needs.trained_events)
+    return TableSizes(
+        needs.node_features,
+        needs.event_features,
+        node_state=share(needs.nodes) * needs.state_row,
+        records=share(needs.events) * needs.record,
+        snapshot=written * needs.state_row // group,
+    )
+
+
+def _tables(
+    needs: Needs, config: Config, sizes: TableSizes, placement: Placement, workers: int
+) -> Iterator[Item]:
+    def features(name: str, size: int, home: FeatureHome, hot: int) -> Item:
+        device = {"copied": size, "sharded": -(-size // workers), "mapped": hot}[home]
+        where = {"copied": "device", "sharded": "device, sharded", "mapped": "mapped"}[home]
+        return Item(name, where + ", hot rows on device" * bool(hot), device, mapped=size)
+
+    def state(name: str, size: int, home: Home) -> Item:
+        return Item(name, home + ", sharded" * (workers > 1), **{home: size})
+
+    yield Item("events and index", "mapped", mapped=_stream_bytes(needs, config))
+    yield features("node features", sizes.node_features, placement.node_features, placement.hot_node_bytes)
+    yield features(
+        "event features", sizes.event_features, placement.event_features, placement.hot_event_bytes
+    )
+    yield state("node state", sizes.node_state, placement.node_state)
+    # On the host, records take memory only as they are written.
+    filled = 1 if needs.scored_events or placement.records != "host" else needs.trained_events / needs.events
+    yield state("event records", int(filled * sizes.records), placement.records)
+    yield state("checkpoint's copy of state", sizes.snapshot, placement.snapshot)
+
+
+def _stream_bytes(needs: Needs, config: Config) -> int:
+    """Ends, times and labels; rows of features; the index; training's events and, if need be, its index."""
+    per_event = 28 + 8 + 16 + config.split.train * (8 + 16 * bool(config.split.withheld_nodes))
+    return int(per_event * needs.events) + 9 * needs.nodes
+
+
+def _working_set(needs: Needs, config: Config, machine: Machine, workers: int, group: int) -> Iterator[Item]:
+    """All that is no table, and so has no other place to go."""
+
+    def computed(name: str, size: float, host: float = 0) -> Item:
+        if machine.device:
+            return Item(name, "device", int(size), int(host))
+        return Item(name, "host", host=int(size + host))
+
+    cluster, weights, trains = config.cluster, needs.weights, bool(needs.trained_events)
+    zero = cluster.zero_stage if trains and cluster.strategy == "deepspeed" else 0
+    # One copy is evaluated and one is trained. ZeRO also has its own: whole in stages 1 and 2, and a shard.
+    yield computed("weights", weights * (1 + trains + (zero in (1, 2)) + bool(zero) / workers))
+    if trains:
+        yield computed("gradients", weights * (2 + (1 / workers if zero > 1 else 1) if zero else 1))
+        moments = 2 * weights // (workers if zero else 1)
+        yield (
+            Item("optimizer", "host", host=moments)
+            if cluster.offload_optimizer
+            else computed("optimizer", moments)
+        )
+    yield computed("activations", _activations(needs, machine, workers, group))
+    if needs.state_row:  # both ends of a window's events: staged, joined, and sent to their owners
+        staged = 3 * 2 * max(needs.window, needs.training.batch) * needs.state_row // group
+        yield computed("pending writes", staged)
+        clocks = 8 * needs.nodes * (1 + needs.replays_beside_training) // group
+        yield Item("node clocks", "host", host=clocks)
+    if trains:
+        part = min(_CHECKPOINT_PART, needs.trained_events * max(2 * needs.state_row, needs.record) // group)
+        yield Item(
+            "checkpoint buffers", "host", host=3 * weights + _COPIES_IN_A_WRITE * max(part, 2 * weights)
+        )
+    yield Item("evaluation's scores", "host", host=_BYTES_A_SCORED_EVENT * needs.scored_events)
+    on_ray = workers > 1 or cluster.address is not None
+    libraries = _PYTHON_AND_TORCH + _RAY_IN_A_WORKER * on_ray + _DEEPSPEED * bool(zero)
+    if machine.gpu:
+        yield Item("runtime", "device and host", CUDA_CONTEXT_BYTES, libraries + _CUDA_HOST_LIBRARIES)
+    else:
+        yield Item("runtime", "host", host=libraries)
+
+
+def _activations(needs: Needs, machine: Machine, workers: int, group: int) -> float:
+    ahead = _PREPARED_BATCHES if machine.device else 0
+    peak = max(
+        steps.memory.at(-(-steps.batch // sharers)) * (1 + ahead * steps.memory.input_share)
+        for steps, sharers in ((needs.training, group), (needs.evaluation, workers))
+    )
+    return peak * (_CUDA_FACTOR if machine.gpu else _HEAP_FACTOR)
