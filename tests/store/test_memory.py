@@ -1,0 +1,156 @@
+"""The store against a reference that takes one event at a time and keeps plain dictionaries."""
+
+import itertools
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dytag_dist.graph.queries import Queries
+from dytag_dist.store.features import Rows
+from dytag_dist.store.memory import NodeRows
+from dytag_dist.store.view import GraphView
+from dytag_dist.training.feed import Feed
+from tests.support.runs import MEMORY_MODELS, open_workspace, tiny_config
+from tests.support.scoring import evaluator
+from tests.support.streams import write_stream
+
+
+class Reference:
+    """Stands in for `NodeMemory`, and finds its windows by itself."""
+
+    def __init__(self, workspace):
+        self.workspace, self.layout = workspace, workspace.model.state
+        self.rows, self.records, self.inbox, self.open_records = {}, {}, defaultdict(list), {}
+
+    def read(self, nodes):
+        known = [node for node in nodes.tolist() if node in self.rows]
+        widths = (self.layout.memory, self.layout.message, self.workspace.shape.event_width)
+        memory, message, features = (
+            torch.stack([self.rows[node][part] for node in known]) if known else torch.zeros(0, width)
+            for part, width in enumerate(widths)
+        )
+        slots = torch.tensor([known.index(node) if node in known else len(known) for node in nodes.tolist()])
+        last = torch.tensor([self.rows[node][3] if node in known else -1 for node in nodes.tolist()])
+        return NodeRows(slots, memory, message, Rows(torch.arange(len(known)), features), last)
+
+    def read_records(self, events):
+        rows = [
+            self.records.get(event, torch.zeros(self.layout.record)) for event in events.flatten().tolist()
+        ]
+        return Rows(torch.arange(len(rows)).view(events.shape), torch.stack(rows))
+
+    @torch.no_grad()
+    def run(self):
+        workspace, stream, scores, in_window = self.workspace, self.workspace.stream, [], 0
+        for event in range(workspace.graph.events):
+            if in_window >= self.layout.window and stream.time[event] > stream.time[event - 1]:
+                self.close()
+                in_window = 0
+            src, dst, time = (column[event : event + 1] for column in (stream.src, stream.dst, stream.time))
+            queries = Queries.of(src, dst[:, None], time)
+            view = GraphView(stream, workspace.node_table, workspace.event_table, (0, -1))
+            plan = workspace.model.plan(view, queries)
+            view.prefetch()
+            view.complete(self)
+            output = workspace.model(queries, plan)
+            features = workspace.event_table.vectors[workspace.event_table.rows[event]].float()
+            for end, node in enumerate((src.item(), dst.item())):
+                self.inbox[node].append(
+                    (output.writes.memory[end], output.writes.message[end], features, event)
+                )
+            if output.writes.record is not None:
+                self.open_records[event] = output.writes.record[0]
+            scores.append(output.logits.item())
+            in_window += 1
+        self.close()
+        return np.array(scores, np.float32)
+
+    def close(self):
+        for node, writes in self.inbox.items():
+            kept = writes if self.layout.aggregation == "mean" else writes[-1:]
+            message, features = (torch.stack([write[part] for write in kept]).mean(0) for part in (1, 2))
+            self.rows[node] = (writes[-1][0], message, features, writes[-1][3])
+        self.records |= self.open_records
+        self.inbox.clear()
+
+
+def contents(memory, workspace):
+    rows = memory.read(torch.arange(workspace.graph.nodes))
+    parts = [rows.slots, rows.memory, rows.message, rows.event.values[rows.event.index], rows.last_event]
+    if workspace.model.state.record:
+        records = memory.read_records(torch.arange(workspace.graph.events))
+        parts.append(records.values[records.index])
+    return [part.numpy() for part in parts]
+
+
+def through_the_store(config):
+    workspace = open_workspace(config)
+    stream, memory = workspace.stream, workspace.new_memory(workspace.world)
+    feed = Feed(workspace, stream, workspace.world, lambda events: stream.dst[events, None])
+    scores = torch.zeros(workspace.graph.events)
+    for inputs, output in evaluator(workspace).outputs(feed, range(len(scores)), memory, "test"):
+        scores[inputs.events] = output.logits[: len(inputs.events), 0, 0]
+    memory.open_window(len(scores))
+    return [workspace.world.sum(scores).numpy(), *contents(memory, workspace)]
+
+
+def assert_matches_reference(gloo, workers, folder, events, model, changes):
+    # Seven more timestamps, so that no split is empty.
+    src, dst, steps = np.array([*events, *((node % 3, 3, 1) for node in range(7))]).T
+    dataset = write_stream(folder / "data", src, dst, steps.cumsum(), node_width=2, event_width=2)
+    quantiles = {"train": 1 - 5 / len(src), "validation": 1 - 2 / len(src)}
+    config = tiny_config(dataset, folder, model, {"split": quantiles, **changes})
+    workspace = open_workspace(config)
+    reference = Reference(workspace)
+    expected = [reference.run(), *contents(reference, workspace)]
+    for found, wanted in zip(gloo.run(workers, through_the_store, config)[0], expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=2e-5, rtol=1e-4)
+
+
+nodes = st.integers(0, 4)
+
+
+@given(
+    events=st.lists(st.tuples(nodes, nodes, st.sampled_from([0, 0, 1, 5])), min_size=4, max_size=30),
+    model=st.sampled_from(MEMORY_MODELS),
+    aggregation=st.sampled_from(["last", "mean"]),
+    window=st.integers(1, 8),
+    batch_size=st.integers(1, 8),
+    workers=st.integers(1, 4),
+)
+def test_random_streams(gloo, tmp_path_factory, events, model, aggregation, window, batch_size, workers):
+    changes = {"model": {"aggregation": aggregation, "window": window}, "eval.batch_size": batch_size}
+    assert_matches_reference(gloo, workers, tmp_path_factory.mktemp("random"), events, model, changes)
+
+
+# (source, destination, time since the last event), then the batch size
+CASES = {
+    "both directions and a self-loop in one batch": (
+        [(0, 1, 1), (1, 0, 0), (0, 0, 0), (1, 0, 1), (0, 1, 1)] * 2,
+        16,
+    ),
+    "repeated events": ([(0, 1, 0)] * 4 + [(0, 1, 1), (0, 1, 0)] * 3, 4),
+    "a timestamp over many batches, and idle workers": (
+        [(1, 2, 1), *((n % 4, n % 3, 0) for n in range(20))],
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize(("case", "model"), list(itertools.product(CASES, MEMORY_MODELS)))
+def test_awkward_streams(case, model, gloo, tmp_path):
+    events, batch_size = CASES[case]
+    assert_matches_reference(
+        gloo, 3, tmp_path, events, model, {"model.window": 4, "eval.batch_size": batch_size}
+    )
+
+
+@pytest.mark.parametrize(("model", "aggregation"), [("mpfa", "last"), ("jodie", "mean")])
+def test_a_hub_with_thousands_of_events_in_one_window(model, aggregation, gloo, tmp_path):
+    events = [(0, n, 1) for n in range(1, 6)] + [(0, 1 + n % 50, int(n == 0)) for n in range(2000)]
+    changes = {"model": {"window": 5, "aggregation": aggregation}, "eval.batch_size": 300}
+    assert_matches_reference(gloo, 2, tmp_path, events, model, changes)
