@@ -1,0 +1,9 @@
+# MoMent on DTGB's enron. First: dytag import DTGB_FOLDER data/enron
+data:
+  path: data/enron
+model:
+  name: moment
+train:
+  batch_size: 512
+  lr: 0.001
+  lr_batch_size: 512

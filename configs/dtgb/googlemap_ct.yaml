@@ -1,0 +1,9 @@
+# MoMent on DTGB's googlemap_ct. First: dytag import DTGB_FOLDER data/googlemap_ct
+data:
+  path: data/googlemap_ct
+model:
+  name: moment
+train:
+  batch_size: 512
+  lr: 0.001
+  lr_batch_size: 512

@@ -1,0 +1,9 @@
+# MoMent on DTGB's stack_elec. First: dytag import DTGB_FOLDER data/stack_elec
+data:
+  path: data/stack_elec
+model:
+  name: moment
+train:
+  batch_size: 512
+  lr: 0.001
+  lr_batch_size: 512
