@@ -10,6 +10,10 @@ def summary(metrics: dict[str, Any]) -> str:
             f"{metrics['steps']:,} steps at {metrics['train_events_per_second']:,.0f} events/s "
             f"on {metrics['workers']} × {metrics['device']}"
         )
+    if metrics.get("negatives", "random") != "random":
+        lines.append(f"ap, auc and accuracy are against {metrics['negatives']} negatives")
+    if "candidates" in metrics:
+        lines.append(f"ranks are against {metrics['candidates']:,} false destinations")
     if metrics["waived_guarantees"]:
         lines.append(f"these results are not {', nor '.join(metrics['waived_guarantees'])}")
     rows = {

@@ -16,7 +16,9 @@ class ModelConfig(Section):
 
 
 class TaskConfig(Section):
-    name: Literal["link_prediction"] = Field("link_prediction", description="What the model learns.")
+    name: Literal["link_prediction", "edge_classification"] = Field(
+        "link_prediction", description="What the model learns."
+    )
 
 
 class SplitConfig(Section):
@@ -60,6 +62,13 @@ class EvalConfig(Section):
     batch_size: PositiveInt = Field(1000, description="Events scored at once, over all workers.")
     every_steps: PositiveInt | None = Field(None, description="Validate this often, not once an epoch.")
     max_events: PositiveInt | None = Field(None, description="Validate on this many events while training.")
+    negatives: Literal["random", "historical", "inductive"] = Field(
+        "random", description="The false pairs behind AP, AUC and accuracy in link prediction."
+    )
+    candidates: PositiveInt | None = Field(
+        None, description="Rank against this many false destinations; 100 if another key asks for ranking."
+    )
+    ranked_events: PositiveInt | None = Field(None, description="Rank only this many events of each period.")
 
 
 class MemoryConfig(Section):
@@ -69,3 +78,4 @@ class MemoryConfig(Section):
 
 class RunConfig(Section):
     dir: str | None = Field(None, description="Where results go; else `runs/DATASET-MODEL`.")
+    max_outage: float = Field(60, ge=0, description="Seconds to wait for a remote `dir` that is unreachable.")

@@ -1,25 +1,60 @@
 """What the loop expects of a task."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from dytag_dist.config import Config
 from dytag_dist.data.arrays import GraphArrays
+from dytag_dist.errors import ConfigError
 from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
+from dytag_dist.models.base import Model, ModelShape
+from dytag_dist.models.registry import build_model
 
 # By slice of the events, then by measure; "events" is the slice's size.
 Metrics = dict[str, dict[str, Any]]
+# For each named set of extra pairs, its events and their outcomes.
+Extras = Mapping[str, tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class ExtraPairs:
+    """Pairs that evaluation scores at the times of some events, beside those events' own."""
+
+    events: Tensor  # ascending
+    width: int  # pairs for each
+    candidates: Callable[[Tensor], Tensor]  # from events to [events, width] destinations
+    outcomes: Callable[[Tensor, Tensor], Tensor]  # from logits and those destinations
+    sources: Callable[[Tensor], Tensor] | None = None  # else each event's own
 
 
 class Task(ABC):
     measures: ClassVar[tuple[str, ...]]  # higher is better; the first selects the best weights by default
+    has_frozen_encoder: ClassVar[bool] = False  # whether it starts from a link-prediction run
+    learning_rate: ClassVar[float | None] = None  # the default of `train.lr`; else the model's
     outputs = 1  # logits for each pair
+    classes: tuple[str, ...] = ()  # what each of them stands for, where they are classes
 
     def __init__(self, config: Config, graph: GraphArrays, stream: Stream, splits: Splits) -> None:
         self.config, self.graph, self.stream, self.splits = config, graph, stream, splits
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        """Refuses a config or a dataset that does not suit this task, before any work is done."""
+        given = config.task.model_dump(exclude_defaults=True, exclude={"name"})
+        if given and not cls.has_frozen_encoder:
+            raise ConfigError(f"task.{next(iter(given))} needs task.name=node_classification")
+
+    def conditions(self) -> dict[str, Any]:
+        """What a reader of the figures must know about how they were made."""
+        return {}
+
+    def new_model(self, shape: ModelShape) -> Model:
+        return build_model(self.config.model, shape)
 
     @abstractmethod
     def training_candidates(self, events: Tensor, epoch: int) -> Tensor:
@@ -28,6 +63,10 @@ class Task(ABC):
     @abstractmethod
     def evaluation_candidates(self, events: Tensor, period: str) -> Tensor:
         """The same for the "validation" or "test" period."""
+
+    def extra_pairs(self, events: Tensor, period: str, *, selecting: bool) -> dict[str, ExtraPairs]:
+        """When `selecting` the best weights, only those that `eval.metric` needs."""
+        return {}
 
     def targets(self, events: Tensor) -> Tensor | None:
         """What `losses` needs beside the logits."""
@@ -38,9 +77,13 @@ class Task(ABC):
         """One loss for each event, from [events, candidates, outputs] logits."""
 
     @abstractmethod
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Of a link, or of each class, from [..., outputs] logits."""
+
+    @abstractmethod
     def outcomes(self, logits: Tensor) -> Tensor:
         """The few numbers for each event that `metrics` needs."""
 
     @abstractmethod
-    def metrics(self, events: Tensor, outcomes: Tensor) -> Metrics:
+    def metrics(self, events: Tensor, outcomes: Tensor, extras: Extras | None = None) -> Metrics:
         """From the outcomes of consecutive events."""

@@ -1,6 +1,7 @@
 """Tasks by name."""
 
 from dytag_dist.tasks.base import Task
+from dytag_dist.tasks.classification import EdgeClassification
 from dytag_dist.tasks.link_prediction import LinkPrediction
 
-TASKS: dict[str, type[Task]] = {"link_prediction": LinkPrediction}
+TASKS: dict[str, type[Task]] = {"link_prediction": LinkPrediction, "edge_classification": EdgeClassification}

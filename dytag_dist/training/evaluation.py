@@ -1,6 +1,6 @@
 """Scoring periods of the stream with frozen weights, always in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from dytag_dist.graph.batches import as_tensor
 from dytag_dist.models.base import Output
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.tasks.base import Metrics
+from dytag_dist.training.extra_pairs import ExtraScorer, Outcomes
 from dytag_dist.training.feed import Feed, Inputs
 from dytag_dist.training.pacing import Pacer
 from dytag_dist.training.workspace import Workspace
@@ -36,26 +37,32 @@ class Evaluator:
             pass
         return memory
 
-    def measure(self, period: str, memory: NodeMemory | None, limit: int | None = None) -> Metrics:
+    def measure(
+        self, period: str, memory: NodeMemory | None, limit: int | None = None, *, selecting: bool = False
+    ) -> Metrics:
         """`memory` has reached the period's start, and is carried through its first `limit` events."""
-        events = self.workspace.splits.periods[period][:limit]
-        return self.workspace.task.metrics(as_tensor(events), self.outcomes(period, events, memory))
+        task, events = self.workspace.task, self.workspace.splits.periods[period][:limit]
+        extras = task.extra_pairs(as_tensor(events), period, selecting=selecting)
+        scorers = {name: ExtraScorer(self.workspace, pairs) for name, pairs in extras.items()}
+        outcomes = self.outcomes(period, events, memory, scorers.values())
+        return task.metrics(
+            as_tensor(events), outcomes, {name: each.found() for name, each in scorers.items()}
+        )
 
-    def outcomes(self, period: str, events: range, memory: NodeMemory | None) -> Tensor:
+    def outcomes(
+        self, period: str, events: range, memory: NodeMemory | None, scorers: Iterable[ExtraScorer] = ()
+    ) -> Tensor:
         workspace, task = self.workspace, self.workspace.task
         feed = Feed(
             workspace, workspace.stream, workspace.world, partial(task.evaluation_candidates, period=period)
         )
-        scored, outcomes = [], []
+        outcomes = Outcomes()
         for inputs, output in self.outputs(feed, events, memory, period):
             assert output.logits is not None
-            scored.append(inputs.events)
-            outcomes.append(task.outcomes(output.logits)[: len(inputs.events)].cpu())
-        shares = workspace.world.gather((torch.cat(scored).numpy(), torch.cat(outcomes).numpy()))
-        all_events, all_outcomes = (
-            torch.cat(list(map(torch.from_numpy, part))) for part in zip(*shares, strict=True)
-        )
-        return all_outcomes[all_events.argsort()]
+            outcomes.add(inputs.events, task.outcomes(output.logits))
+            for scorer in scorers:
+                scorer.score(inputs.batch, memory)
+        return outcomes.gather(workspace.world)
 
     @torch.no_grad()
     def outputs(

@@ -56,6 +56,7 @@ class Feed:
     world: World  # the workers that share each batch
     candidates: Callable[[Tensor], Tensor] | None  # None when events are only replayed
     epoch: int = -1  # evaluation fixes it
+    sources: Callable[[Tensor], Tensor] | None = None  # in place of the events' own
 
     def over(self, batches: Iterable[EventBatch]) -> Iterator[Inputs]:
         # Unless it emulates a device, a CPU does without: a thread would compete with the step for its cores.
@@ -69,7 +70,7 @@ class Feed:
         events = share if len(share) else batch.filler
         candidates = self.candidates(events) if self.candidates else stream.dst[events, None]
         queries = Queries.of(
-            stream.src[events],
+            self.sources(events) if self.sources else stream.src[events],
             candidates,
             stream.time[events],
             share_columns=workspace.model.independent,

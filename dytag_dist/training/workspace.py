@@ -18,7 +18,6 @@ from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.base import Model, ModelShape
-from dytag_dist.models.registry import build_model
 from dytag_dist.store.features import FeatureHome, FeatureTable, most_used_rows
 from dytag_dist.store.memory import NodeMemory, StateHomes
 from dytag_dist.store.world import World
@@ -48,7 +47,7 @@ class Workspace:
         """With the run's initial weights, which are the same on every worker."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(keyed_integers(self.config.train.seed)))
-            return build_model(self.config.model, self.shape).to(self.world.device)
+            return self.task.new_model(self.shape).to(self.world.device)
 
     def new_memory(self, world: World) -> NodeMemory | None:
         if self.model.state is None:

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics as sk
+
+from dytag_dist.tasks.metrics import binary_metrics, class_metrics, one_against_rest_auc, ranking_metrics
+
+# Few distinct values, so that most scores tie.
+SCORES = st.lists(st.integers(-2, 2) | st.floats(-2, 2, width=32), min_size=1, max_size=30).map(np.float32)
+
+
+@given(SCORES, SCORES)
+def test_binary_metrics_agree_with_scikit_learn(positive, negative):
+    truth, scores = np.repeat([1, 0], [len(positive), len(negative)]), np.concatenate([positive, negative])
+    expected = {
+        "ap": sk.average_precision_score(truth, scores),
+        "auc": sk.roc_auc_score(truth, scores),
+        "accuracy": sk.accuracy_score(truth, scores > 0),
+    }
+    assert binary_metrics(positive, negative) == pytest.approx(expected)
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(1, 5)), min_size=1, max_size=20))
+def test_class_metrics_agree_with_scikit_learn_when_classes_are_absent(pairs):
+    labels, predicted = np.array(pairs).T
+    precision, recall, f1, _ = sk.precision_recall_fscore_support(
+        labels, predicted, average="weighted", zero_division=0
+    )
+    expected = {"precision": precision, "recall": recall, "f1": f1, "accuracy": np.mean(labels == predicted)}
+    assert class_metrics(labels, predicted) == pytest.approx(expected)
+
+
+def test_auc_over_classes_agrees_with_scikit_learn():
+    random = np.random.default_rng(0)
+    labels, weights = random.integers(4, size=80), random.integers(1, 3, size=(80, 4))
+    scores = weights / weights.sum(1, keepdims=True)
+    expected = sk.roc_auc_score(labels, scores, multi_class="ovr")
+    assert one_against_rest_auc(labels, scores) == pytest.approx({"auc": expected})
+    assert one_against_rest_auc(np.ones(80, int), scores) == {}
+
+
+def test_ranking_metrics_agree_with_scikit_learn_without_ties():
+    scores = np.random.default_rng(0).normal(size=(200, 15))
+    truth = np.broadcast_to(np.arange(15) == 0, scores.shape)
+    expected = {"mrr": sk.label_ranking_average_precision_score(truth, scores)} | {
+        f"hits@{k}": sk.top_k_accuracy_score(np.zeros(200), scores, k=k, labels=range(15)) for k in (1, 3, 10)
+    }
+    assert ranking_metrics((scores > scores[:, :1]).sum(1), np.zeros(200, int)) == pytest.approx(expected)
+
+
+@given(st.integers(0, 12), st.integers(0, 12))
+def test_ties_give_the_mean_over_the_places_that_they_share(above, tied):
+    ranks = np.arange(above + 1, above + tied + 2)
+    expected = {"mrr": np.mean(1 / ranks)} | {f"hits@{k}": np.mean(ranks <= k) for k in (1, 3, 10)}
+    found = ranking_metrics(np.array([above]), np.array([tied]))
+    assert found == pytest.approx(expected)
+    scores = [[0] * (tied + 1) + [1] * above + [-1]]
+    assert found["hits@1"] == pytest.approx(sk.dcg_score([np.arange(len(scores[0])) == 0], scores, k=1))
