@@ -21,7 +21,7 @@ _CUDA_HOST_LIBRARIES, _CUDA_FACTOR = 1024 * _MIB, 1.5
 _PREPARED_BATCHES = 3  # beside the one being computed, where there is a device
 _CHECKPOINT_PART, _COPIES_IN_A_WRITE = 64 * _MIB, 2
 _BYTES_A_SCORED_EVENT = 160  # gathered, sorted and ranked on every worker
-_MARGIN = 0.1  # of each budget, which tables leave for what the estimate has missed
+MARGIN = 0.1  # of each budget, which tables leave for what the estimate has missed
 _PAGE_CACHE_SHARE = 0.25  # of the host: tables go to disk before they leave mapped files less than this
 
 
@@ -105,9 +105,9 @@ def estimate(needs: Needs, config: Config, machine: Machine, workers: int) -> Es
     mapped = needs.node_features + needs.event_features + _stream_bytes(needs, config)
     beside = _EMBEDDED_RAY + _PYTHON_AND_TORCH if workers > 1 and not config.cluster.address else 0
     before = Estimate(machine, Placement("mapped", "mapped", "disk", "disk", "disk"), working, beside)
-    kept_free = max(_MARGIN * machine.host, min(mapped, _PAGE_CACHE_SHARE * machine.host))
+    kept_free = max(MARGIN * machine.host, min(mapped, _PAGE_CACHE_SHARE * machine.host))
     room = Room(
-        int((1 - _MARGIN) * machine.device) - before.device,
+        int((1 - MARGIN) * machine.device) - before.device,
         int(machine.host - kept_free - before.machine_host) // machine.workers,
         emulated=not machine.gpu,
     )

@@ -1,0 +1,130 @@
+from dataclasses import dataclass, is_dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from dytag_dist.data.arrays import Features
+from dytag_dist.store import features as features_module
+from dytag_dist.store.features import FeatureTable, Rows, most_used_rows
+from dytag_dist.store.world import World
+from dytag_dist.training.feed import Feed, ahead, to_device
+from tests.support.runs import LINK_MODELS, open_workspace, tiny_config
+
+META = torch.device("meta")
+HOMES = [("copied", None), ("sharded", None), ("mapped", None), ("mapped", [0, 3, 4]), ("mapped", [10])]
+
+
+def some_features(rows=11, width=4):
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(rows, width)).astype(np.float16)
+    vectors[0] = 0
+    return Features(random.integers(rows, size=40), vectors)
+
+
+def check_reads(home, hot, shape):
+    world, features = World.join("cpu"), some_features(*shape)
+    table = FeatureTable(features, world, home, hot and torch.tensor(hot))
+    for count in (30, world.rank, 0):
+        ids = np.random.default_rng(world.rank).integers(-1, 40, size=(count, 2))
+        rows = table.read(torch.from_numpy(ids))
+        expected = features.vectors[features.rows[ids]] * (ids >= 0)[..., None]
+        np.testing.assert_array_equal(rows.values[rows.index], expected.astype(np.float32), strict=True)
+        assert len(rows.values) == len(np.unique(features.rows[ids] * (ids >= 0)))
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize(("home", "hot"), HOMES)
+def test_every_home_gives_the_same_vectors(home, hot, workers, gloo, monkeypatch):
+    monkeypatch.setattr(features_module, "LOAD_BYTES", 24)
+    gloo.run(workers, check_reads, home, hot, (11, 4))
+
+
+@pytest.mark.parametrize(("home", "shape"), [("sharded", (1, 4)), ("mapped", (1, 0))])
+def test_a_table_may_have_fewer_rows_than_workers_or_no_columns(home, shape, gloo):
+    gloo.run(3, check_reads, home, None, shape)
+
+
+def test_hot_rows_are_not_read_from_the_host_again():
+    features = Features(np.arange(11), some_features().vectors)
+    table = FeatureTable(features, World.join("cpu"), "mapped", torch.tensor([3, 4]))
+    before = features.vectors.copy()
+    features.vectors[:] = 7
+    np.testing.assert_array_equal(table.fetch(torch.tensor([2, 3, 4, 5])), [[7] * 4, *before[3:5], [7] * 4])
+
+
+def test_the_hot_rows_are_the_zero_row_and_the_most_used(monkeypatch):
+    monkeypatch.setattr(features_module, "LOAD_BYTES", 16)
+    features = Features(np.array([1, 2, 2, 3, 4]), np.zeros((5, 1), np.float16))
+    uses = [np.array([4, 4, 4, 4, 0]), np.array([1, 2, 3])]
+    assert [most_used_rows(features, uses, count).tolist() for count in (1, 2, 3, 5)] == [
+        [0],
+        [0, 4],
+        [0, 2, 4],
+        [0, 1, 2, 3, 4],
+    ]
+    assert most_used_rows(features, [range(5)], 2).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(("home", "hot"), HOMES)
+def test_vectors_arrive_on_the_device(home, hot):
+    rows = FeatureTable(some_features(), World(META), home, hot and torch.tensor(hot)).read(torch.arange(9))
+    assert (rows.values.device, rows.index.device, rows.values.dtype) == (META, META, torch.float32)
+
+
+def test_batches_are_prepared_ahead_in_order_and_not_too_far():
+    drawn = []
+
+    def batches():
+        for number in range(9):
+            drawn.append(number)
+            yield number
+
+    for number, result in enumerate(ahead(lambda batch: batch * 10, batches())):
+        assert result == 10 * number
+        assert len(drawn) == min(9, number + 3)
+
+
+def test_a_failure_ahead_surfaces_at_its_own_batch():
+    results = ahead(lambda batch: 6 // batch, [3, 2, 0, 1])
+    assert [next(results), next(results)] == [2, 3]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_frozen_parts_of_a_plan_are_copied_and_open_requests_stay_the_same_objects():
+    @dataclass(frozen=True)
+    class Plan:
+        parts: dict
+
+    request = Rows(torch.arange(3))
+    plan = Plan({"rows": [request], "pair": (torch.ones(2), 5), "nothing": None})
+    moved = to_device(plan, META)
+    assert moved.parts["rows"][0] is request
+    assert request.index.device == moved.parts["pair"][0].device == META
+    assert (moved.parts["pair"][1], moved.parts["nothing"]) == (5, None)
+    assert plan.parts["pair"][0].is_cpu
+
+
+def tensors_in(value):
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if is_dataclass(value):
+        value = vars(value)
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+    return [tensor for part in parts for tensor in tensors_in(part)]
+
+
+@pytest.mark.parametrize("model", LINK_MODELS)
+def test_a_prefetched_batch_is_wholly_on_the_device(model, small_dataset, tmp_path):
+    workspace, world = open_workspace(tiny_config(small_dataset, tmp_path, model)), World(META)
+    workspace.node_table = FeatureTable(workspace.graph.node_features, world, "mapped", torch.tensor([0, 1]))
+    workspace.event_table = FeatureTable(workspace.graph.event_features, world, "copied")
+    feed = Feed(
+        workspace, workspace.stream, world, lambda events: workspace.task.training_candidates(events, 0)
+    )
+    batches = list(feed.over(workspace.schedule(range(100, 160), 16)))
+    assert torch.equal(torch.cat([inputs.events for inputs in batches]), torch.arange(100, 160))
+    assert {tensor.device for inputs in batches for tensor in tensors_in((inputs.queries, inputs.plan))} == {
+        META
+    }

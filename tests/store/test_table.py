@@ -1,0 +1,85 @@
+import mmap
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from dytag_dist.errors import StorageError
+from dytag_dist.store.paging import MappedRows, moved_to_disk
+from dytag_dist.store.table import Route, ShardedTable
+from dytag_dist.store.world import World
+
+ROWS, WIDTH = 23, 3
+
+
+def check_against_a_dense_table(home, scratch):
+    world, random = World.join("cpu"), np.random.default_rng(0)
+    table = ShardedTable.zeros(ROWS, WIDTH, "float32", world, home, scratch)
+    dense = torch.zeros(ROWS, WIDTH)
+    for _ in range(12):  # every worker draws the same, and some are left with no ids
+        ids = torch.from_numpy(random.permutation(ROWS)[: random.integers(8)])
+        dense[ids] = values = torch.from_numpy(random.random((len(ids), WIDTH), np.float32))
+        mine = world.share(len(ids))
+        table.write(Route(ids[mine], world), values[mine])
+        asked = [random.permutation(ROWS)[: random.integers(ROWS)] for _ in range(world.size)]
+        ids = torch.from_numpy(asked[world.rank])
+        assert torch.equal(table.read(Route(ids, world), world.device), dense[ids])
+    owned = table.owned(5, ROWS)
+    assert torch.equal(table.get(owned), dense[owned])
+    return owned.tolist(), len(table.shard)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("home", ["device", "host", "disk"])
+def test_a_table_reads_what_any_worker_wrote(home, workers, gloo, tmp_path):
+    owned, sizes = zip(*gloo.run(workers, check_against_a_dense_table, home, tmp_path), strict=True)
+    assert sorted(row for rows in owned for row in rows) == list(range(5, ROWS))
+    assert set(sizes) == {-(-ROWS // workers)}
+    assert not list(tmp_path.iterdir())
+
+
+def bytes_sent_for_a_read(scratch):
+    world = World.join("cpu")
+    table = ShardedTable.zeros(ROWS, WIDTH, "float32", world, "host", scratch)
+    table.read(Route(torch.arange(6), world), world.device)
+    return world.traffic.sent
+
+
+def test_traffic_counts_only_what_leaves_a_worker(gloo, tmp_path):
+    counts, ids, rows = 2 * 8, 4 * 8, 4 * WIDTH * 4
+    assert gloo.run(3, bytes_sent_for_a_read, tmp_path) == [counts + ids + rows] * 3
+
+
+def test_a_full_disk_is_reported_before_the_table_is_used(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(StorageError, match=r"1\.0 KiB.*No space left.*cache\.dir"):
+        ShardedTable.zeros(64, 4, "float32", World.join("cpu"), "disk", tmp_path)
+
+
+def test_a_tensor_keeps_its_values_on_disk(tmp_path):
+    for values in (torch.rand(5, 3), torch.rand(0, 3)):
+        assert torch.equal(moved_to_disk(values, tmp_path), values)
+
+
+@pytest.mark.parametrize("width", [1, 384, 3000])
+def test_exactly_the_pages_of_the_rows_are_requested(width, tmp_path):
+    requested, header, page = set(), 128, mmap.PAGESIZE
+
+    class Recording(mmap.mmap):
+        def madvise(self, advice, *span):
+            super().madvise(advice, *span)
+            if advice == mmap.MADV_WILLNEED:
+                requested.update(range(span[0] // page, sum(span) // page))
+
+    values = np.random.default_rng(0).random((500, width), np.float32)
+    (tmp_path / "table").write_bytes(bytes(header) + values.tobytes())
+    with (tmp_path / "table").open("r+b") as file:
+        table = MappedRows(np.ndarray(values.shape, np.float32, Recording(file.fileno(), 0), header))
+    rows = [499, 0, *range(100, 220), 7, 300, 7]
+    np.testing.assert_array_equal(table.select(torch.tensor(rows)), values[rows])
+    offsets = header + 4 * (width * np.array(rows)[:, None] + np.arange(width))
+    assert requested == set(np.unique(offsets // page))
