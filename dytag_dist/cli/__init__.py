@@ -20,6 +20,8 @@ COMMANDS = {
     "plan": ("plan", "show what a run will hold in memory, and where"),
     "train": ("train", "train a model, or resume its run"),
     "evaluate": ("evaluate", "measure a run's best weights"),
+    "tune": ("tune", "search for the best settings, or resume the study"),
+    "status": ("status", "show how far a run or a study has come"),
     "doctor": ("doctor", "check Ray, devices, collectives and storage on every node"),
     "submit": ("submit", "run a command on a Ray cluster, or list, follow and stop jobs"),
 }

@@ -70,5 +70,5 @@ def _dimensions(space: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Di
             yield key, list(dict.fromkeys(value))
         elif value is not None:  # null takes a key out of a file's space
             raise ConfigError(
-                f"tune.space.{key}: give a list of plain values, as [1, 2], or a range, as {{low: 1, high: 9}}"
+                f"tune.space.{key}: give a list of values, as [1, 2], or a range, as {{low: 1, high: 9}}"
             )

@@ -1,0 +1,103 @@
+"""How far a run or a study has come, from its folder alone. Neither torch nor Ray is imported."""
+
+import json
+import os
+from collections import Counter
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from dytag_dist.errors import RunError
+from dytag_dist.storage import Location
+from dytag_dist.training import claim
+from dytag_dist.training.run_folder import RunFolder
+
+_TAIL_BYTES = 4096
+
+
+def status(run: str) -> dict[str, Any]:
+    """`kind` is "run" or "study", and `state` is "starting", "running", "stopped" or "finished"."""
+    location = Location(run)
+    is_held, names = (
+        _is_held(location),
+        location.names(),
+    )  # in this order, or an ending run would seem stopped
+    if "config.yaml" in names and "study.json" in names:
+        return _study_status(location, is_held)
+    if "config.yaml" in names and "run.json" in names:
+        return _run_status(RunFolder(location), is_held)
+    if is_held:
+        return {"kind": "run", "folder": location.url, "state": "starting"}
+    raise RunError(f"there is no run or study at {location}")
+
+
+def _run_status(run: RunFolder, is_held: bool) -> dict[str, Any]:
+    config, metrics, validations = run.config(), run.metrics(), run.validations()
+    last = _last_line(run.steps_file)
+    return {
+        "kind": "run",
+        "folder": run.location.url,
+        "state": _state(metrics, is_held),
+        "model": config.model.name,
+        "data": config.data.path,
+        "step": last.get("step", 0),
+        "max_steps": config.train.max_steps,
+        "epoch": last.get("epoch", 0),
+        "epochs": config.train.epochs,
+        "loss": last.get("loss"),
+        "metric": config.eval.metric,
+        "last_validation": validations[-1] if validations else None,
+        "best_validation": max(validations, key=lambda entry: entry["value"], default=None),
+        "metrics": metrics,
+    }
+
+
+def _study_status(location: Location, is_held: bool) -> dict[str, Any]:
+    from dytag_dist.tuning.folder import StudyFolder, leader
+
+    folder = StudyFolder(location)
+    config, trials, result = folder.config(), folder.trials(), folder.result()
+    best, winner = leader(trials), RunFolder(folder.best_run)
+    return {
+        "kind": "study",
+        "folder": location.url,
+        "state": _state(result, is_held),
+        "model": config.model.name,
+        "data": config.data.path,
+        "metric": config.eval.metric,
+        "planned_trials": config.tune.trials,
+        "counts": dict(Counter(trial.state for trial in trials)),
+        "best_trial": best.number if best else None,
+        "trials": [asdict(trial) | {"value": trial.value} for trial in trials],
+        "winner": _run_status(winner, _is_held(winner.location)) if winner.exists() else None,
+    }
+
+
+def _state(result: dict[str, Any] | None, is_held: bool) -> str:
+    return "finished" if result else "running" if is_held else "stopped"
+
+
+def _last_line(file: Location) -> dict[str, Any]:
+    if not file.exists():
+        return {}
+    with file.open() as opened:
+        opened.seek(max(0, opened.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        lines = opened.read().split(b"\n")[:-1]
+    return json.loads(lines[-1]) if lines else {}
+
+
+def _is_held(folder: Location) -> bool:
+    """Unlike a rival for the claim, this does not wait for a beat: it trusts the clocks."""
+    holders = claim._holders(folder)
+    if not holders:
+        return False
+    holder = claim._parse(holders[max(holders)])
+    if holder.get("machine") and holder["machine"] == claim._machine():
+        return claim._start_of(holder["pid"]) == holder["started"]
+    for file in (folder / claim._BEAT, claim._file(folder, max(holders))):
+        if file.exists():
+            with file.access() as (fs, path):
+                age = datetime.now(UTC) - fs.modified(path).astimezone(UTC)
+            if age.total_seconds() < claim.LEASE_SECONDS:
+                return True
+    return False
