@@ -42,7 +42,7 @@ def check_paths(reads: Sequence[str], writes: Sequence[str]) -> None:
 def path_problems(reads: Sequence[str], writes: Sequence[str]) -> dict[str, str | None]:
     with _markers(writes) as markers:
         answers = on_every_node(_first_problem, list(reads), markers)
-    return {name: answer and str(answer) for name, answer in answers.items()}
+    return {name: str(answer) if answer else None for name, answer in answers.items()}
 
 
 def _node_ids() -> dict[str, str]:

@@ -56,10 +56,9 @@ def ray_session(config: ClusterConfig, preload: str = "ray") -> Iterator[None]:
 
 def reload_token() -> None:
     """Ray reads its authentication settings once, and they differ from cluster to cluster."""
-    from ray._raylet import AuthenticationTokenLoader, Config
-
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    core = import_module("ray._raylet")
+    core.Config.initialize("")
+    core.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _check_reachable(address: str) -> None:

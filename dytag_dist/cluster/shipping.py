@@ -26,7 +26,10 @@ def stage_code(target: Path, extra: Iterable[Path] = ()) -> None:
         raise ClusterError(f"over {MAX_BYTES >> 20} MiB of files to ship; keep data on shared storage")
     for name, file in sources.items():
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, target / name)
+        try:
+            shutil.copy(file, target / name)
+        except OSError as error:
+            raise ClusterError(f"cannot ship {file}: {error.strerror}") from None
 
 
 def expose_interpreter() -> None:
