@@ -9,6 +9,8 @@ from dytag_dist.api.console import console
 from dytag_dist.api.encoding import encode
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.tracking import tracked_run
+from dytag_dist.training.claim import Claim, claim
 from dytag_dist.training.control import Control
 from dytag_dist.training.jobs import best_step, evaluate_job, train_job
 from dytag_dist.training.resolving import (
@@ -29,15 +31,29 @@ def train(config: Config) -> dict[str, Any]:
     """Trains a model, or resumes its run. Returns the content of `metrics.json`, and the folder as `run`."""
     config = resolve(config)
     run = RunFolder(str(config.run.dir))
-    metrics = None
-    if has_begun(run):
-        require_resumable(config, run)
-        metrics = None if differences(run.config(), config, PLACE_KEYS) else run.metrics()
-        logger.info("%s is already finished" if metrics else "resuming %s", run.location)
-    if metrics is None:
-        encode(config)
-        metrics = run_job(partial(train_job, config), config.cluster)
+    metrics = _finished(config, run)  # before the claim, so that a finished run may be read-only
+    if metrics is None or config.log.tracker:
+        with claim(run.location) as held, tracked_run(config, run):
+            metrics = _finished(config, run) or _continue(config, run, held)
     return {"run": run.location.url, **metrics}
+
+
+def _finished(config: Config, run: RunFolder) -> dict[str, Any] | None:
+    """The metrics, if nothing is left to do. Refuses a folder that holds another run."""
+    if not has_begun(run):
+        return None
+    require_resumable(config, run)
+    metrics = None if differences(run.config(), config, PLACE_KEYS) else run.metrics()
+    if metrics:
+        logger.info("%s is already finished", run.location)
+    return metrics
+
+
+def _continue(config: Config, run: RunFolder, held: Claim) -> dict[str, Any]:
+    if has_begun(run):
+        logger.info("resuming %s", run.location)
+    encode(config)
+    return run_job(partial(train_job, config, claim=held), config.cluster)
 
 
 def evaluate(run: str, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -16,9 +16,22 @@ class ModelConfig(Section):
 
 
 class TaskConfig(Section):
-    name: Literal["link_prediction", "edge_classification"] = Field(
+    name: Literal["link_prediction", "edge_classification", "node_classification"] = Field(
         "link_prediction", description="What the model learns."
     )
+    # The rest is for node classification.
+    node: Literal["source", "destination"] = Field("source", description="The end that a label describes.")
+    encoder_run: str | None = Field(None, description="A link-prediction run; else one is trained first.")
+    encoder_epochs: PositiveInt | None = Field(None, description="For that training; else `train.epochs`.")
+    encoder_lr: PositiveFloat | None = Field(None, description="For that training; else the model's default.")
+    hidden: PositiveInt = Field(80, description="Width of the classifier's two hidden layers.")
+    dropout: float = Field(0.1, ge=0, lt=1, description="The classifier's dropout rate.")
+
+    @model_validator(mode="after")
+    def _one_encoder(self) -> Self:
+        if self.encoder_run and (self.encoder_epochs or self.encoder_lr):
+            raise ValueError("task.encoder_run is already trained; drop encoder_epochs and encoder_lr")
+        return self
 
 
 class SplitConfig(Section):

@@ -17,12 +17,12 @@ from dytag_dist.storage import Location
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.store.world import World
 from dytag_dist.training.progress import Progress
+from dytag_dist.training.run_folder import RECORDS
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-RECORDS = "records"  # raw records only grow, so checkpoints share their files
 
 File = dict[str, Any]  # path (from the checkpoints folder), bytes, crc32
 
@@ -63,20 +63,23 @@ class Checkpoint:
         for number in range(world.rank, len(files) + world.rank, world.size):
             memory.restore(self._tensors(files[number]) if number < len(files) else {})
 
-    def is_whole(self, world: World) -> bool:
-        """A collective."""
-        return all(world.gather(all(self._content(file) for file in self.files[world.rank :: world.size])))
+    def require_data(self, name: str, fingerprint: str, events: int, nodes: int) -> None:
+        then, now = self.manifest["counts"], {"events": events, "nodes": nodes}
+        if fingerprint != self.manifest["fingerprint"]:
+            changed = [
+                f"{key} were {count}, now {now[key]}" for key, count in then.items() if count != now[key]
+            ]
+            changed.append(f"fingerprint was {self.manifest['fingerprint'][:12]}, now {fingerprint[:12]}")
+            raise RunError(
+                f"{name} is not the data that this run trained on ({'; '.join(changed)}); "
+                "restore it, or choose another run.dir"
+            )
 
     def _tensors(self, file: File) -> dict[str, Tensor]:
-        content = self._content(file)
+        content = _content(self.root, file)
         if content is None:
             raise RunError(f"{self.root / file['path']} is missing or damaged")
         return safetensors.torch.load(content)
-
-    def _content(self, file: File) -> bytes | None:
-        location = self.root / file["path"]
-        content = location.read_bytes() if location.exists() else b""
-        return content if (len(content), zlib.crc32(content)) == (file["bytes"], file["crc32"]) else None
 
 
 class Checkpoints:
@@ -105,15 +108,31 @@ class Checkpoints:
 
     def newest_whole(self, world: World) -> Checkpoint | None:
         """The newest whose files, and whose best checkpoint's, match their checksums. A collective."""
+        faults = []
         for step in reversed(world.gather(self.steps())[0]):
-            if (checkpoint := self.open(step)) is None:
+            if not (self.root / folder_name(step) / MANIFEST).exists():
                 continue
-            best_step = checkpoint.progress.best_step
-            needed = [checkpoint] if best_step is None else [checkpoint, self.open(best_step)]
-            if all(each is not None and each.is_whole(world) for each in needed):
-                return checkpoint
-            logger.warning("the checkpoint of step %d is damaged; looking for an earlier one", step)
+            if not (damaged := self._damaged_files(step, world)):
+                return self.open(step)
+            faults.append(f"{self.root / damaged[0]} is missing or damaged")
+            if world.rank == 0:
+                logger.warning("passing over the checkpoint of step %d: %s", step, faults[-1])
+        if len(faults) > 1:  # more than an accident to one file, and starting over would delete the rest
+            raise RunError(
+                f"no checkpoint is whole ({faults[0]}); restore it, or delete {self.root} to start over"
+            )
         return None
+
+    def _damaged_files(self, step: int, world: World) -> list[str]:
+        files: dict[str, File] = {}
+        checkpoint = self.open(step)
+        for needed in sorted({step, (checkpoint and checkpoint.progress.best_step) or step}):
+            if (each := self.open(needed)) is None:
+                return [f"{folder_name(needed)}/{MANIFEST}"]
+            files |= {file["path"]: file for file in each.files}
+        mine = list(files.values())[world.rank :: world.size]
+        first = next((file["path"] for file in mine if _content(self.root, file) is None), None)
+        return list(filter(None, world.gather(first)))
 
     def write_tensors(self, path: str, tensors: dict[str, Tensor]) -> File:
         content = safetensors.torch.save(tensors)
@@ -140,3 +159,9 @@ class Checkpoints:
 
 def folder_name(step: int) -> str:
     return f"step-{step:09d}"
+
+
+def _content(root: Location, file: File) -> bytes | None:
+    location = root / file["path"]
+    content = location.read_bytes() if location.exists() else b""
+    return content if (len(content), zlib.crc32(content)) == (file["bytes"], file["crc32"]) else None

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 BEAT_SECONDS = 3.0
 LEASE_SECONDS = 30.0  # of silence, after which a holder on another machine counts as dead
-_RELEASE_SECONDS = 15.0
+RELEASE_SECONDS = 15.0  # then the command ends, and leaves its claim to be taken over
 _ATTEMPTS = 5
 _PREFIX = ".claim-"
 _BEAT = f"{_PREFIX}beat"
@@ -49,8 +49,8 @@ class Claim:
     def require(self) -> None:
         if not self.is_held():
             raise RunError(
-                f"this command no longer holds {self.folder} (another took it over, or it was deleted), "
-                "and stops without writing to it"
+                f"the claim on {self.folder} is gone, so this command stops writing to it: another command "
+                "took the folder over, it was deleted, or it is a local path that the machines do not share"
             )
 
 
@@ -67,7 +67,7 @@ def claim(location: Location) -> Iterator[Claim]:
             yield held
         finally:
             done.set()
-            keeper.join(_RELEASE_SECONDS)
+            keeper.join(RELEASE_SECONDS)
     finally:
         for folder in made:
             with suppress(OSError):  # it is not empty

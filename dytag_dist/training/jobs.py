@@ -1,48 +1,67 @@
 """What each worker runs, from its config to its figures."""
 
+from contextlib import closing
 from typing import Any
+
+from torch import Tensor
 
 from dytag_dist.config import Config
 from dytag_dist.errors import RunError
 from dytag_dist.store.world import World
 from dytag_dist.tasks.base import Metrics
+from dytag_dist.tasks.registry import TASKS
 from dytag_dist.training.checkpoints import Checkpoint, Checkpoints
+from dytag_dist.training.claim import Claim
 from dytag_dist.training.control import Control
 from dytag_dist.training.course import Course
+from dytag_dist.training.encoder_run import EncoderControl, finished_encoder, own_encoder
 from dytag_dist.training.evaluation import Evaluator
+from dytag_dist.training.guarded import Guard, GuardedLocation
 from dytag_dist.training.loop import Trainer
 from dytag_dist.training.pacing import Pacer
 from dytag_dist.training.peak import PeakMemory
+from dytag_dist.training.resolving import has_begun, require_resumable
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.workspace import Workspace
 
 
-def train_job(config: Config, control: Control) -> dict[str, Any]:
+def train_job(
+    config: Config, control: Control, claim: Claim | None = None, measure: bool = True
+) -> dict[str, Any]:
     """Trains, or resumes, the run of a resolved config, and returns what `metrics.json` holds."""
     world = World.join(config.cluster.device)
-    workspace, run, pacer = Workspace(config, world), RunFolder(str(config.run.dir)), Pacer(control, world)
-    checkpoints, peak = Checkpoints(run.checkpoints), PeakMemory(world.device)
+    if claim:
+        claim.require()
+    run = RunFolder(GuardedLocation(str(config.run.dir), Guard(claim, config.run.max_outage)))
+    checkpoints = Checkpoints(run.checkpoints)
     resumed = checkpoints.newest_whole(world)
+    encoder = None if resumed else _encoder_checkpoint(config, control, claim)
+    workspace, pacer = Workspace(config, world, training=True), Pacer(control, world)
+    peak = PeakMemory(world.device)
     if resumed:
         require_same_data(resumed, workspace)
-    trainer = Trainer(workspace, run, pacer, resumed)
-    if world.rank == 0:
-        run.begin(config)
-        checkpoints.prune(config.train.keep_checkpoints, resumed.step if resumed else -1)
-    world.gather(None)
-    best_step, progress = trainer.fit(), trainer.progress
+    trainer = Trainer(workspace, run, pacer, resumed, encoder and _encoder_weights(encoder, workspace))
+    with closing(trainer.strategy):
+        if world.rank == 0:
+            run.begin(config)
+            checkpoints.prune(config.train.keep_checkpoints, resumed.step if resumed else -1)
+        world.gather(None)
+        best_step, progress, epoch_steps = trainer.fit(), trainer.progress, trainer.course.steps
     del trainer  # and its memory, before evaluation makes its own
-    figures = final_figures(workspace, pacer, open_checkpoint(run, best_step)) if config.eval.enabled else {}
+    measure = measure and config.eval.enabled  # a trial needs only the validations on its way
+    figures = final_figures(workspace, pacer, open_checkpoint(run, best_step)) if measure else {}
     metrics = {
         "model": config.model.name,
         "task": config.task.name,
         "protocol": config.protocol,
+        **workspace.task.conditions(),
         "workers": world.size,
         "strategy": config.cluster.strategy,
         "device": world.device.type,
         "waived_guarantees": _waived_guarantees(workspace),
         "resumed_from_step": resumed and resumed.step,
         "steps": progress.step,
+        "epoch_steps": epoch_steps,
         "best_step": best_step,
         "train_seconds": progress.seconds,
         "train_events": progress.events,
@@ -63,6 +82,7 @@ def evaluate_job(config: Config, step: int, control: Control) -> dict[str, Any]:
         "model": config.model.name,
         "task": config.task.name,
         "protocol": config.protocol,
+        **workspace.task.conditions(),
         "best_step": step,
     }
     figures = final_figures(workspace, Pacer(control, world), checkpoint)
@@ -101,12 +121,34 @@ def best_step(run: RunFolder) -> int:
 
 
 def require_same_data(checkpoint: Checkpoint, workspace: Workspace) -> None:
-    data, then = workspace.config.data, checkpoint.manifest["fingerprint"]
-    if then != workspace.graph.fingerprint or checkpoint.shape != workspace.shape:
-        raise RunError(
-            f"version {data.version} of {data.path} is not the data that this run trained on (fingerprint "
-            f"{workspace.graph.fingerprint[:12]}, was {then[:12]}); restore it, or choose another run.dir"
-        )
+    data, graph = workspace.config.data, workspace.graph
+    name = f"version {data.version} of {data.path}"
+    checkpoint.require_data(name, graph.fingerprint, graph.events, graph.nodes)
+    then, now = vars(checkpoint.shape), vars(workspace.shape)
+    if changed := [f"{key} was {then[key]}, now {now[key]}" for key in now if then[key] != now[key]]:
+        raise RunError(f"{name} no longer gives the inputs that this run trained on ({'; '.join(changed)})")
+
+
+def _encoder_checkpoint(config: Config, control: Control, claim: Claim | None) -> Checkpoint | None:
+    """The best weights of the run that the task builds on, which is trained now if none is named."""
+    if not TASKS[config.task.name].has_frozen_encoder:
+        return None
+    if url := config.task.encoder_run:
+        return open_checkpoint(RunFolder(url), finished_encoder(url)[1])
+    encoder = own_encoder(config)
+    run = RunFolder(str(encoder.run.dir))
+    if has_begun(run):
+        require_resumable(encoder, run)
+    metrics = train_job(
+        encoder, EncoderControl(control), claim, measure=False
+    )  # a finished one takes no step
+    return open_checkpoint(run, metrics["best_step"])
+
+
+def _encoder_weights(checkpoint: Checkpoint, workspace: Workspace) -> dict[str, Tensor]:
+    graph = workspace.graph
+    checkpoint.require_data(workspace.config.data.path, graph.fingerprint, graph.events, graph.nodes)
+    return {f"encoder.{name}": value for name, value in checkpoint.weights().items()}
 
 
 def _waived_guarantees(workspace: Workspace) -> list[str]:

@@ -2,11 +2,12 @@
 
 import json
 import math
-import tempfile
+import struct
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class RunLog:
     ) -> None:
         self.run, self.progress, self.later = run, progress, later
         self.recent_loss = math.nan
-        self._lines = [json.dumps(entry) for entry in run.steps()[: progress.step]] if later else []
+        logged = run.steps() if later and progress.step else []
+        self._lines = [json.dumps(entry) for entry in logged if entry["step"] <= progress.step]
         self._unread: list[tuple[int, int, dict[str, Tensor]]] = []
         self._scalars: Scalars = []
         self._purge_from: int | None = progress.step + 1  # hides what an interrupted attempt logged later
@@ -90,10 +92,17 @@ class RunLog:
 
 
 def _event_file(scalars: Scalars, purge_from: int | None) -> bytes:
-    from tensorboardX import SummaryWriter
+    """Made in memory: the library's writer needs a local file, and hangs if its disk is full."""
+    from tensorboardX.proto.event_pb2 import Event, SessionLog
+    from tensorboardX.record_writer import masked_crc32c
 
-    with tempfile.TemporaryDirectory() as folder:
-        with SummaryWriter(folder, purge_step=purge_from, max_queue=len(scalars) + 3) as writer:
-            for step, name, value in scalars:
-                writer.add_scalar(name, value, step)
-        return b"".join(file.read_bytes() for file in sorted(Path(folder).iterdir()))
+    event = partial(Event, wall_time=time.time())
+    events = [event(file_version="brain.Event:2")]
+    if purge_from is not None:
+        events.append(event(step=purge_from, session_log=SessionLog(status=SessionLog.START)))
+    for step, group in groupby(scalars, itemgetter(0)):
+        values = [{"tag": name, "simple_value": value} for _, name, value in group]
+        events.append(event(step=step, summary={"value": values}))
+    records = (each.SerializeToString() for each in events)
+    parts = (part for record in records for part in (struct.pack("<Q", len(record)), record))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

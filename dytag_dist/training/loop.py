@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from dytag_dist.training.logs import RunLog
 from dytag_dist.training.objective import objective
 from dytag_dist.training.pacing import Pacer
 from dytag_dist.training.progress import Progress
+from dytag_dist.training.readings import readings_for
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.saving import Saver
 from dytag_dist.training.strategies import build_strategy
@@ -30,7 +32,12 @@ class Trainer:
     is stopped while it validates only repeats that."""
 
     def __init__(
-        self, workspace: Workspace, run: RunFolder, pacer: Pacer, resumed: Checkpoint | None
+        self,
+        workspace: Workspace,
+        run: RunFolder,
+        pacer: Pacer,
+        resumed: Checkpoint | None,
+        start: Mapping[str, Tensor] | None = None,  # weights that replace some of the initial ones
     ) -> None:
         self.workspace, self.config, self.world, self.pacer = (
             workspace,
@@ -39,6 +46,7 @@ class Trainer:
             pacer,
         )
         self.course, self.group = Course(workspace), self.world.split(self.config.train.groups)
+        self.readings = readings_for(workspace, self.course, pacer)
         self.progress = resumed.progress if resumed else Progress()
         self.saver = Saver(workspace, Checkpoints(run.checkpoints), self.course.group)
         self.log = RunLog(run, self.progress, self.saver.later if self.world.rank == 0 else None)
@@ -46,6 +54,8 @@ class Trainer:
         model = workspace.new_model().train()
         if resumed:
             model.load_state_dict(resumed.weights())
+        elif start:
+            model.load_state_dict({**model.state_dict(), **start})
         if resumed and self.memory:
             resumed.restore(self.memory, self.course.group)
             self.saver.continue_from(resumed, self.memory)
@@ -56,21 +66,18 @@ class Trainer:
     def fit(self) -> int:
         """Returns the step of the best weights."""
         self._set_checkpoint_alarm()
-        try:
+        with self.saver:
             if self.progress.step:
                 self._after_checkpoint()
             while not self._finished():
                 self._train_epoch()
             self._validate_last_weights()
-            self.saver.wait()
-        finally:
-            self.saver.close()
         return self.progress.best_step or self.progress.step
 
     def _train_epoch(self) -> None:
         workspace, progress, epoch = self.workspace, self.progress, self.progress.epoch
         candidates = partial(workspace.task.training_candidates, epoch=epoch)
-        feed = Feed(workspace, workspace.train_stream, self.group, candidates, epoch)
+        feed = Feed(workspace, workspace.train_stream, self.group, candidates, epoch, readings=self.readings)
         started = time.perf_counter()
         for inputs in feed.over(self.course.batches(epoch, progress.epoch_step)):
             self.log.step(self.step(inputs))
@@ -143,9 +150,7 @@ class Trainer:
         self.saver.save(self.strategy, self.memory, self.progress)
         self.progress.seconds += time.perf_counter() - started
         self._set_checkpoint_alarm()
-        if self.pacer.must_stop:
-            self.saver.wait()
-            self.pacer.stop_if_asked()
+        self.pacer.stop_if_asked()
 
     def _set_checkpoint_alarm(self) -> None:
         self.pacer.checkpoint_at = time.monotonic() + 60 * self.config.train.checkpoint_minutes
@@ -175,7 +180,7 @@ class Trainer:
         else:
             history = workspace.splits.periods["train"].stop
             memory = evaluator.replay(max(0, history - _WARM_UP_FACTOR * (settings.max_events or history)))
-        metrics = evaluator.measure("validation", memory, settings.max_events)
+        metrics = evaluator.measure("validation", memory, settings.max_events, selecting=True)
         part, _, measure = str(settings.metric).partition(".")
         if measure not in metrics[part]:
             raise DataError(

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from dytag_dist.config import Config, with_changes
+from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.loading import pin_data
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.models.registry import model_class, model_settings
@@ -12,6 +13,7 @@ from dytag_dist.storage import Location
 from dytag_dist.tasks.registry import TASKS
 from dytag_dist.tasks.slices import SLICES
 from dytag_dist.training.checkpoints import Checkpoints
+from dytag_dist.training.encoder_run import INHERITED, finished_encoder, inherit
 from dytag_dist.training.run_folder import RunFolder
 
 # These say where a run executes, and leave its result alone. The data is checked by its fingerprint.
@@ -32,32 +34,36 @@ _EVALUATE_KEYS = (*PLACE_KEYS, "eval.*")
 
 def resolve(config: Config) -> Config:
     """The config with nothing left to choose. A run that exists keeps its version of the dataset."""
+    config = _with_encoder_settings(config)
     settings = model_settings(config.model)
     settings.check(config)
     if config.cluster.workers % config.train.groups:
         raise ConfigError(f"cluster.workers must be a multiple of train.groups ({config.train.groups})")
-    name = config.model.name.rpartition(":")[2]
+    name, task = config.model.name.rpartition(":")[2], TASKS[config.task.name]
+    name += "" if config.task.name == Config().task.name else f"-{config.task.name}"
     run = RunFolder(config.run.dir or f"runs/{Location(config.data.path).name}-{name}")
     data = config.data
     if data.version is None and has_begun(run):
         data = data.model_copy(update={"version": run.config().data.version})
     withheld = config.split.withheld_nodes
-    return with_changes(
+    config = with_changes(
         config,
         {
             "data": pin_data(data).model_dump(),
             "model": settings.model_dump(),
             "split.withheld_nodes": 0.1 * (config.protocol == "published") if withheld is None else withheld,
-            "train.lr": config.train.lr or model_class(config.model.name).learning_rate,
+            "train.lr": config.train.lr or task.learning_rate or model_class(config.model.name).learning_rate,
             "eval.metric": _metric(config),
             "run.dir": run.location.url,
         },
     )
+    task.check(config)
+    return config
 
 
 def has_begun(run: RunFolder) -> bool:
     """Until it has a checkpoint, a run has nothing to lose, and any config may take its folder."""
-    return run.exists() and Checkpoints(run.checkpoints).newest() is not None
+    return run.exists() and (run.metrics_file.exists() or Checkpoints(run.checkpoints).newest() is not None)
 
 
 def require_resumable(config: Config, run: RunFolder) -> None:
@@ -65,6 +71,10 @@ def require_resumable(config: Config, run: RunFolder) -> None:
         raise RunError(
             f"{run.location} holds a run with other settings ({', '.join(changed)}); choose another run.dir"
         )
+    if checkpoint := Checkpoints(run.checkpoints).newest():  # a finished run never reaches a worker's check
+        data = Dataset.open(config.data.path, config.data.version).manifest
+        name = f"version {data.version} of {config.data.path}"
+        checkpoint.require_data(name, data.fingerprint, data.events, data.nodes)
 
 
 def for_evaluation(run: RunFolder, changes: Mapping[str, Any]) -> Config:
@@ -77,7 +87,11 @@ def for_evaluation(run: RunFolder, changes: Mapping[str, Any]) -> Config:
     if changed := differences(stored, config, _EVALUATE_KEYS):
         raise ConfigError(f"training has fixed these settings: {', '.join(changed)}")
     model_settings(config.model).check(config)
-    return config.model_copy(update={"data": pin_data(config.data)})
+    config = with_changes(
+        config, {"data": pin_data(config.data).model_dump(), "eval.metric": _metric(config)}
+    )
+    TASKS[config.task.name].check(config)
+    return config
 
 
 def differences(old: Config, new: Config, ignored: tuple[str, ...]) -> list[str]:
@@ -90,6 +104,19 @@ def differences(old: Config, new: Config, ignored: tuple[str, ...]) -> list[str]
         for key in keys
         if not any(fnmatchcase(key, pattern) for pattern in ignored)
     ]
+
+
+def _with_encoder_settings(config: Config) -> Config:
+    url = config.task.encoder_run
+    if not url or not TASKS[config.task.name].has_frozen_encoder:
+        return config
+    if config.run.dir and has_begun(run := RunFolder(config.run.dir)):  # which no longer needs that run
+        return inherit(config, run.config())
+    encoder = finished_encoder(url)[0]
+    fixed, config = inherit(Config(task=config.task), encoder), inherit(config, encoder)
+    if changed := [text for text in differences(fixed, config, PLACE_KEYS) if text.startswith(INHERITED)]:
+        raise ConfigError(f"task.encoder_run has fixed these settings: {', '.join(changed)}")
+    return config
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,19 +1,21 @@
 """The files of a run."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from dytag_dist.config import Config, load_config, to_yaml
 from dytag_dist.errors import RunError
-from dytag_dist.storage import Location
+from dytag_dist.storage import PARTIAL, Location
 
 FORMAT_VERSION = 1
 _MARKER = "run.json"
+RECORDS = "records"  # raw records only grow, so checkpoints share their files
 
 
 class RunFolder:
-    def __init__(self, url: str) -> None:
-        self.location = Location(url)
+    def __init__(self, url: str | Location) -> None:
+        self.location = url if isinstance(url, Location) else Location(url)
         self.config_file = self.location / "config.yaml"
         self.metrics_file = self.location / "metrics.json"
         self.steps_file = self.location / "steps.jsonl"
@@ -43,6 +45,15 @@ class RunFolder:
         (self.location / _MARKER).write_json({"format_version": FORMAT_VERSION})
         self.metrics_file.remove()
         self.config_file.write_bytes(to_yaml(config).encode())
+        if self.location.is_local:
+            self._remove_partial_files()
+
+    def _remove_partial_files(self) -> None:
+        """Those of a killed attempt. A step's folder goes as a whole, when checkpoints are pruned."""
+        for folder in (self.location, self.tensorboard, self.checkpoints / RECORDS):
+            for file in Path(folder.url).glob(".*.partial"):
+                if PARTIAL.fullmatch(file.name):
+                    (folder / file.name).remove()
 
     def metrics(self) -> dict[str, Any] | None:
         return self.metrics_file.read_json() if self.metrics_file.exists() else None
@@ -55,4 +66,5 @@ class RunFolder:
 
 
 def _read_lines(file: Location) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+    whole_lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    return [json.loads(line) for line in whole_lines]

@@ -2,25 +2,46 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from dytag_dist.errors import DytagError
+from dytag_dist.errors import DytagError, Preempted
 from dytag_dist.store.memory import NodeMemory, Part
-from dytag_dist.training.checkpoints import RECORDS, Checkpoint, Checkpoints, File, folder_name
+from dytag_dist.training.checkpoints import Checkpoint, Checkpoints, File, folder_name
+from dytag_dist.training.guarded import GuardedLocation
 from dytag_dist.training.progress import Progress
+from dytag_dist.training.run_folder import RECORDS
 from dytag_dist.training.strategies import Strategy
 from dytag_dist.training.workspace import Workspace
 
 
 class Saver:
+    """Leaving it as a context manager waits for the writes."""
+
     def __init__(self, workspace: Workspace, checkpoints: Checkpoints, group: int) -> None:
         self.workspace, self.checkpoints, self.group = workspace, checkpoints, group
         self.world = workspace.world.side_channel()
         self._thread = ThreadPoolExecutor(1)
         self._pending: list[Future[None]] = []
+        self._last_save: list[Future[None]] = []
         self._record_files: list[File] = []  # this worker's, since memory was last reset
         self._records_saved = 0  # up to this event
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            if error is None or isinstance(error, Preempted):
+                self.wait()
+            elif isinstance(error, Exception):  # a checkpoint from before the failure is still good
+                with suppress(Exception):
+                    self.wait()
+        finally:
+            if self._pending and isinstance(self.checkpoints.root, GuardedLocation):
+                self.checkpoints.root.guard.max_outage = 0  # Ctrl-C must not wait for a store
+            self._thread.shutdown(cancel_futures=True)
 
     def continue_from(self, checkpoint: Checkpoint, memory: NodeMemory) -> None:
         self._records_saved = memory.recorded.stop
@@ -33,7 +54,8 @@ class Saver:
 
     def save(self, strategy: Strategy, memory: NodeMemory | None, progress: Progress) -> None:
         """A collective."""
-        self.wait()  # or copies of the state could pile up
+        for previous in self._last_save:  # or copies of the state could pile up
+            previous.result()
         shared = {"weights": strategy.weights(), "optimizer": strategy.optimizer_state()}
         nodes = memory.snapshot() if memory else []
         records = list(memory.records_since(self._records_saved)) if memory else []
@@ -41,10 +63,12 @@ class Saver:
         workspace, record_files = self.workspace, self._record_files
         about = {
             "fingerprint": workspace.graph.fingerprint,
+            "counts": {"events": workspace.graph.events, "nodes": workspace.graph.nodes},
             "shape": asdict(workspace.shape),
             "progress": asdict(progress),
         }
         self.later(lambda: self._write(about, shared, nodes, records, record_files))
+        self._last_save = self._pending[-1:]
 
     def later(self, write: Callable[[], None]) -> None:
         """Writes run in order, and none runs after one has failed."""
@@ -61,14 +85,13 @@ class Saver:
     def check(self) -> None:
         """Raises if a write has failed."""
         while self._pending and self._pending[0].done():
-            self._pending.pop(0).result()
+            self._pending[0].result()
+            self._pending.pop(0)  # a failed write stays, and so bars the later ones
 
     def wait(self) -> None:
         while self._pending:
-            self._pending.pop(0).result()
-
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+            self._pending[0].result()
+            self._pending.pop(0)
 
     def _write(
         self,
@@ -87,7 +110,7 @@ class Saver:
                 node_files.append(write(f"{folder}/nodes-{rank}-{len(nodes)}.safetensors", nodes.pop()))
             for number, read in enumerate(records):
                 record_files.append(write(f"{RECORDS}/{folder}-{rank}-{number}.safetensors", read()))
-        except DytagError as error:
+        except DytagError as error:  # the others wait for this worker's report
             failure = error
         groups: list[dict[str, list[File]]] = [
             {"nodes": [], "records": []} for _ in range(self.workspace.config.train.groups)

@@ -1,5 +1,6 @@
 """How workers turn their losses into one update."""
 
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -43,18 +44,23 @@ class Strategy(ABC):
     def optimizer_state(self) -> Tensors:
         """Host copies of `PARAMETER/exp_avg`, `PARAMETER/exp_avg_sq` and `PARAMETER/step`."""
 
+    def close(self) -> None:  # noqa: B027
+        """Frees what outlives the object. Not a collective."""
+
 
 class DataParallel(Strategy):
     """DDP; with one worker, plain PyTorch."""
 
     def __init__(self, model: Model, world: World, optimizer_state: Tensors) -> None:
         self.model, self.world = model, world
-        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self.parameters = trainable(model)
         self.module: nn.Module = model
         if world.size > 1:
-            self.module = DistributedDataParallel(
-                model, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+                self.module = DistributedDataParallel(
+                    model, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
         self.moments = {key: value.to(world.device) for key, value in optimizer_state.items()}
         for name, value in () if optimizer_state else self.parameters.items():
             zeros = (torch.zeros_like(value), torch.zeros_like(value), value.new_zeros(()))
@@ -67,14 +73,8 @@ class DataParallel(Strategy):
         self.model.zero_grad()
         (loss * self.world.size).backward()  # DDP averages
         gradients = {name: value.grad for name, value in self.parameters.items() if value.grad is not None}
-        first, second, steps = (
-            [self.moments[f"{name}/{moment}"] for name in gradients] for moment in MOMENTS
-        )
-        parameters: list[Tensor] = [self.parameters[name] for name in gradients]
-        with (
-            torch.no_grad()
-        ):  # the function, because the optimizer class takes seconds to import the compiler
-            adam(parameters, [*gradients.values()], first, second, [], steps, fused=True, lr=lr, **_ADAM)
+        moments = [[self.moments[f"{name}/{moment}"] for name in gradients] for moment in MOMENTS]
+        adam_step([self.parameters[name] for name in gradients], moments, lr)
         return nn.utils.get_total_norm(gradients.values(), foreach=True)
 
     def weights(self) -> Tensors:
@@ -84,10 +84,26 @@ class DataParallel(Strategy):
         return host_copy(self.moments)
 
 
+def trainable(model: Model) -> Tensors:
+    return {name: value for name, value in model.named_parameters() if value.requires_grad}
+
+
+@torch.no_grad()
+def adam_step(parameters: list[Tensor], moments: list[list[Tensor]], lr: float) -> None:
+    """By torch's function, because its optimizer class takes seconds to import the compiler."""
+    first, second, steps = moments
+    gradients = [value.grad for value in parameters if value.grad is not None]
+    adam(parameters, gradients, first, second, [], steps, fused=True, lr=lr, **_ADAM)
+
+
 def host_copy(tensors: Tensors) -> Tensors:
     return {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
 
 
 def build_strategy(config: Config, model: Model, world: World, optimizer_state: Tensors) -> Strategy:
     """`model` already holds the weights to start from."""
+    if config.cluster.strategy == "deepspeed" and trainable(model):
+        from dytag_dist.training.deepspeed_strategy import ZeRO
+
+        return ZeRO(model, world, optimizer_state, config.cluster)
     return DataParallel(model, world, optimizer_state)
