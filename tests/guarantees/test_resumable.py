@@ -3,23 +3,7 @@
 import numpy as np
 import pytest
 
-from dytag_dist.errors import Preempted
-from dytag_dist.training.control import Control
-from tests.support.runs import LINK_MODELS, figures, step_values, tiny_config, train
-
-
-class StopAfter(Control):
-    def __init__(self, batches):
-        self.batches = batches
-
-    def should_stop(self):
-        self.batches -= 1
-        return self.batches < 0
-
-
-def train_until_stopped(config, batches):
-    with pytest.raises(Preempted):
-        train(config, StopAfter(batches))
+from tests.support.runs import LINK_MODELS, figures, step_values, tiny_config, train, train_until_stopped
 
 
 @pytest.mark.parametrize("model", LINK_MODELS)

@@ -66,29 +66,32 @@ def test_batch_attention_needs_the_published_protocol_and_one_worker(changes, sm
         tiny_config(small_dataset, tmp_path, changes={"model.batch_attention": True, **changes})
 
 
-@pytest.fixture(scope="module")
-def marked_items(tmp_path_factory):
-    """400 users drawn uniformly, and 400 items, 60% of them from the marked half. No honest AUC exceeds 0.55."""
-    random, events = np.random.default_rng(0), 16_000
-    items = 400 + random.integers(200, size=events) + 200 * (random.random(events) >= 0.6)
+def marked_items(path, events, share):
+    """400 users drawn uniformly, and 400 items, a `share` of them drawn from the half that a feature marks.
+
+    No honest model exceeds an AUC of (share + 0.5) / 2.
+    """
+    random = np.random.default_rng(0)
+    items = 400 + random.integers(200, size=events) + 200 * (random.random(events) >= share)
     features = random.normal(size=(800, 4)) * 0.1
     features[400:600, 0] += 2
-    path = tmp_path_factory.mktemp("marked") / "data"
-    return write_stream(
-        path, random.integers(400, size=events), items, np.arange(events) // 4, node_features=features
-    )
+    users = random.integers(400, size=events)
+    return write_stream(path, users, items, np.arange(events) // 4, node_features=features)
 
 
-LEARNS = {"train": {"batch_size": 400, "epochs": 4, "patience": 4, "lr": 0.01}, "model.token_dim": 8}
-
-
-def test_the_causal_form_finds_the_signal_and_no_more(marked_items, tmp_path):
-    metrics = train(tiny_config(marked_items, tmp_path, changes=LEARNS))
+def test_the_causal_form_finds_the_signal_and_no_more(tmp_path):
+    changes = {"train": {"batch_size": 400, "epochs": 4, "patience": 4, "lr": 0.01}, "model.token_dim": 8}
+    metrics = train(tiny_config(marked_items(tmp_path / "data", 16_000, 0.6), tmp_path, changes=changes))
     assert 0.52 < metrics["test"]["transductive"]["auc"] < 0.58
 
 
-def test_attention_across_the_batch_leaks_and_is_marked(marked_items, tmp_path):
-    changes = {**LEARNS, "protocol": "published", "model.batch_attention": True, "split.withheld_nodes": 0}
-    metrics = train(tiny_config(marked_items, tmp_path, changes=changes))
-    assert metrics["test"]["transductive"]["auc"] > 0.7
+def test_attention_across_the_batch_leaks_and_is_marked(tmp_path):
+    changes = {
+        "protocol": "published",
+        "model": {"batch_attention": True, "token_dim": 8},
+        "train": {"batch_size": 50, "epochs": 3, "lr": 0.01},
+        "split.withheld_nodes": 0,
+    }
+    metrics = train(tiny_config(marked_items(tmp_path / "data", 4000, 0.9), tmp_path, changes=changes))
+    assert metrics["test"]["transductive"]["auc"] > 0.85  # the honest ceiling is 0.7
     assert "batch-independent" in metrics["waived_guarantees"]

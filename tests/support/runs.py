@@ -1,8 +1,10 @@
 """Tiny runs, in this process or on gloo workers."""
 
 import numpy as np
+import pytest
 
 from dytag_dist.config import Config, with_changes
+from dytag_dist.errors import Preempted
 from dytag_dist.models.registry import MODELS, model_class
 from dytag_dist.store.world import World
 from dytag_dist.training.control import Control
@@ -11,9 +13,11 @@ from dytag_dist.training.resolving import resolve
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.workspace import Workspace
 
-LINK_MODELS = list(MODELS)
+STATIC_MODELS = [name for name in MODELS if model_class(name).static]
+LINK_MODELS = [name for name in MODELS if name not in STATIC_MODELS]
 MEMORY_MODELS = ["mpfa", "tgn", "jodie", "dyrep"]
 _TINY = {"dim": 8, "token_dim": 4, "hidden": 8, "time_dim": 4, "neighbors": 4, "window": 16, "dropout": 0.0}
+_TINY |= {"distillation": 0.0}  # a teacher reads text, which most test datasets lack
 
 
 def tiny_config(dataset, run, model="moment", changes=None):
@@ -36,6 +40,20 @@ def open_workspace(config):
 def train(config, control=None):
     """Module-level, so that gloo workers can run it."""
     return train_job(config, control or Control())
+
+
+class StopAfter(Control):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def should_stop(self):
+        self.batches -= 1
+        return self.batches < 0
+
+
+def train_until_stopped(config, batches):
+    with pytest.raises(Preempted):
+        train(config, StopAfter(batches))
 
 
 def step_values(config):
