@@ -4,6 +4,7 @@ import logging
 
 from tqdm import tqdm
 
+from dytag_dist.cluster.session import on_users_cluster
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.data.cache import MachineCache
@@ -40,7 +41,8 @@ def warm_cache(config: Config) -> None:
 def _encode_shards(encoding: Encoding, shards: list[Shard], cluster: ClusterConfig) -> None:
     texts = sum(shard.rows for shard in shards)
     logger.info("Encoding %s texts with %s", f"{texts:,}", encoding.settings.name)
-    spread = cluster.workers > 1 and len(shards) > 1 and texts >= MIN_TEXTS_FOR_RAY
+    has_workers = (cluster.workers > 1 and len(shards) > 1) or on_users_cluster(cluster)
+    spread = has_workers and texts >= MIN_TEXTS_FOR_RAY
     # Loaded here even for workers: a bad name fails before Ray starts, and all get the same revision.
     encoder = open_encoder(encoding, "cpu" if spread else cluster.device)
     with tqdm(total=texts, desc="encoding", unit=" texts", disable=None) as progress:

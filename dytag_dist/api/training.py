@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from dytag_dist.api.console import console
 from dytag_dist.api.encoding import encode
+from dytag_dist.cluster.session import on_users_cluster, ray_session
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.tracking import tracked_run
@@ -52,6 +53,11 @@ def _finished(config: Config, run: RunFolder) -> dict[str, Any] | None:
 def _continue(config: Config, run: RunFolder, held: Claim) -> dict[str, Any]:
     if has_begun(run):
         logger.info("resuming %s", run.location)
+    if config.cluster.address:  # a submitted job has been checked already
+        from dytag_dist.cluster.nodes import check_paths
+
+        with ray_session(config.cluster):
+            check_paths([config.data.path], [run.location.url])
     encode(config)
     return run_job(partial(train_job, config, claim=held), config.cluster)
 
@@ -67,7 +73,7 @@ def evaluate(run: str, changes: Mapping[str, Any] | None = None) -> dict[str, An
 def run_job(job: Callable[[Control], T], cluster: ClusterConfig) -> T:
     """In this process if one local worker is enough; else on Ray Train."""
     with console() as control:
-        if cluster.workers == 1 and cluster.address is None:
+        if cluster.workers == 1 and not on_users_cluster(cluster):
             return job(control)
         from dytag_dist.cluster.workers import run_on_workers
 

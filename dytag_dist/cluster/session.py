@@ -28,6 +28,11 @@ def in_ray_job() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
+def on_users_cluster(config: ClusterConfig) -> bool:
+    """This process is then on a head node, which is no place for the work itself."""
+    return config.address is not None or in_ray_job()
+
+
 @contextmanager
 def ray_session(config: ClusterConfig, preload: str = "ray") -> Iterator[None]:
     """Ray is initialised inside the block. A nested block shares the outer one's cluster.
