@@ -83,6 +83,7 @@ class GraphView:
         if memory is not None:
             for fill in self._state_requests:
                 fill(memory)
+        self._state_requests.clear()  # they refer to this view: the cycle would keep the batch's rows alive
 
     def _request(self, table: FeatureTable, ids: Tensor) -> Rows:
         rows, index = table.locate(ids)
