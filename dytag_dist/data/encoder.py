@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 
+from dytag_dist.data.precision import has_fast_bf16
 from dytag_dist.data.vectors import EncoderSettings, unit_rms
 from dytag_dist.errors import ConfigError, DataError
 
@@ -81,12 +82,6 @@ def length_batches(lengths: Sequence[int], max_tokens: int) -> Iterator[np.ndarr
         count = max(1, max_tokens // lengths[order[0]])
         yield order[:count]
         order = order[count:]
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
 
 
 def encoder_width(name: str) -> int:

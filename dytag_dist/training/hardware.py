@@ -16,6 +16,7 @@ import torch
 
 from dytag_dist.config import Config
 from dytag_dist.data.cache import MachineCache
+from dytag_dist.data.precision import has_fast_bf16
 from dytag_dist.store.world import World
 
 CUDA_CONTEXT_BYTES = 1 << 30  # assumed, for the driver's context, cuBLAS and NCCL
@@ -28,11 +29,7 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
 
 
 def uses_bf16(precision: str, device: torch.device) -> bool:
-    if precision != "auto":
-        return precision == "bf16"
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return has_fast_bf16(device) if precision == "auto" else precision == "bf16"
 
 
 def seed_dropout(seed: int, device: torch.device) -> None:
