@@ -11,9 +11,10 @@ from dytag_dist.cluster.session import on_users_cluster, ray_session
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.tracking import tracked_run
+from dytag_dist.training.checkpoints import best_step
 from dytag_dist.training.claim import Claim, claim
 from dytag_dist.training.control import Control
-from dytag_dist.training.jobs import best_step, evaluate_job, train_job
+from dytag_dist.training.jobs import evaluate_job, train_job
 from dytag_dist.training.resolving import (
     PLACE_KEYS,
     differences,

@@ -17,7 +17,7 @@ from dytag_dist.storage import Location
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.store.world import World
 from dytag_dist.training.progress import Progress
-from dytag_dist.training.run_folder import RECORDS
+from dytag_dist.training.run_folder import RECORDS, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -155,6 +155,23 @@ class Checkpoints:
         for name in (self.root / RECORDS).names():
             if f"{RECORDS}/{name}" not in used:
                 (self.root / RECORDS / name).remove()
+
+
+def open_checkpoint(run: RunFolder, step: int) -> Checkpoint:
+    checkpoint = Checkpoints(run.checkpoints).open(step)
+    if checkpoint is None:
+        raise RunError(f"the checkpoint of step {step} is missing from {run.checkpoints}")
+    return checkpoint
+
+
+def best_step(run: RunFolder) -> int:
+    """Of a finished run, or the best so far of an unfinished one."""
+    if metrics := run.metrics():
+        return metrics["best_step"]
+    newest = Checkpoints(run.checkpoints).newest()
+    if newest is None:
+        raise RunError(f"{run.location} has no checkpoint yet")
+    return newest.progress.best_step or newest.step
 
 
 def folder_name(step: int) -> str:
