@@ -22,6 +22,12 @@ from dytag_dist.store.world import World
 CUDA_CONTEXT_BYTES = 1 << 30  # assumed, for the driver's context, cuBLAS and NCCL
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
+# oneDNN keeps a kernel for each shape, and every batch has new ones. Left between freed tensors they break up
+# the heap, which then grows to several times what a step needs. It reads this at its first use, which may be
+# the text encoder's. With bf16 it also does the products, whose kernels cost too much to drop.
+if not torch.cpu._is_avx512_bf16_supported():
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "1")
+
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """Products in bf16, if asked for or if the hardware has it. Weights, state and losses stay fp32."""

@@ -13,8 +13,8 @@ from dytag_dist.training.needs import Needs
 
 _MIB = 1 << 20
 # Measured on CPUs, by benchmarks/scale.py.
-_PYTHON_AND_TORCH, _RAY_IN_A_WORKER, _DEEPSPEED, _EMBEDDED_RAY = (size * _MIB for size in (190, 90, 170, 500))
-_HEAP_FACTOR = 1.6  # malloc holds this many bytes for each that a step's tensors need at once
+_PYTHON_AND_TORCH, _RAY_IN_A_WORKER, _DEEPSPEED, _EMBEDDED_RAY = (size * _MIB for size in (205, 90, 170, 500))
+_HEAP_FACTOR = 1.8  # malloc holds this many bytes for each that a step's tensors need at once
 # Assumed: no GPU has run this. Its batches are also padded more than the probe's, which runs on the CPU.
 _CUDA_HOST_LIBRARIES, _CUDA_FACTOR = 1024 * _MIB, 1.5
 
