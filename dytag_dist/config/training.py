@@ -61,6 +61,10 @@ class TrainConfig(Section):
     warmup_steps: NonNegativeInt = Field(0, description="Steps over which the rate rises from zero.")
     seed: NonNegativeInt = Field(0, description="Seeds weights, dropout, neighbour draws and negatives.")
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto`: bf16 where it is fast.")
+    init_from: str | None = Field(None, description="Start from this run's best weights, with its model.")
+    time_scale: tuple[PositiveFloat, PositiveFloat] | None = Field(
+        None, description="The time step and span that the model sees; from `init_from`, else measured."
+    )
     start_fraction: float = Field(0, ge=0, lt=1, description="Skip this share of the training period.")
     checkpoint_steps: PositiveInt | None = Field(None, description="Also checkpoint every so many steps.")
     checkpoint_minutes: PositiveFloat = Field(10, description="And at least this often.")

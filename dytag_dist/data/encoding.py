@@ -17,7 +17,7 @@ def check_unchanged(encoding: Encoding) -> None:
     """A hub model is held to its commit, but a folder can be saved over."""
     folder = Path(encoding.settings.name)
     record = encoding.encoder() if folder.is_dir() else None
-    if record and record.revision != _folder_digest(folder):
+    if record and record.revision != folder_digest(folder):
         raise DataError(
             f"the encoder {folder} has changed since it made the vectors in {encoding.location}; "
             "give the new encoder another folder, or delete those vectors"
@@ -34,7 +34,7 @@ def open_encoder(encoding: Encoding, device: str = "auto") -> "TextEncoder":
         raise DataError(f"there is no encoder folder at {name}")
     if record:
         return TextEncoder(encoding.settings, record.revision, device)
-    revision = _folder_digest(Path(name)) if Path(name).is_dir() else hub_commit(name)
+    revision = folder_digest(Path(name)) if Path(name).is_dir() else hub_commit(name)
     encoder = TextEncoder(encoding.settings, revision, device)
     encoding.begin(revision, encoder.width)
     return encoder
@@ -48,7 +48,7 @@ def encode_shard(
     encoding.write_shard(shard, texts["number"].to_numpy(), vectors)
 
 
-def _folder_digest(folder: Path) -> str:
+def folder_digest(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
         if path.suffix in (".json", ".txt", ".model", ".safetensors", ".bin"):

@@ -23,6 +23,16 @@ class ModelShape:
     event_width: int
     time: TimeScale
     outputs: int  # logits for each pair
+    nodes: int = 0
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A frozen language model that reads each training event and its neighbourhood."""
+
+    name: str  # on Hugging Face, or a folder
+    neighbors: int  # earlier events of each end
+    width: int  # of a reading
 
 
 class ModelSettings(Section):
@@ -51,6 +61,7 @@ class AttentionSettings(ModelSettings):
 class Output:
     logits: Tensor | None = None  # [events, candidates, outputs]
     embeddings: Tensor | None = None  # [queries, dim], from models that embed each node alone
+    imitation: Tensor | None = None  # [events, teacher.width], in training, from models with a teacher
     writes: Writes | None = None  # from models with state
     statistics: dict[str, Tensor] = field(default_factory=dict)  # [queries, ...] each, for `penalties`
     details: dict[str, Tensor] = field(default_factory=dict)  # [queries, ...] each, for reports
@@ -58,7 +69,9 @@ class Output:
 
 class Model(nn.Module):
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
+    static: ClassVar[bool] = False  # True if it sees the training period's graph, whatever the time asked
     learning_rate: ClassVar[float] = 1e-4  # the default of `train.lr`
+    penalty_name: ClassVar[str] = "auxiliary loss"  # what a report calls the sum of `penalties`
     search_space: ClassVar[dict[str, Any]] = {  # the default of `tune.space`
         "model.dim": [64, 128, 256],
         "model.neighbors": [5, 10, 20],
@@ -69,6 +82,7 @@ class Model(nn.Module):
         super().__init__()
         self.settings = settings
         self.state: StateLayout | None = None  # set by a model that keeps node memory
+        self.teacher: Teacher | None = None  # set by a model that learns from one
         self.independent = True  # False if a score depends on the other pairs of its batch
 
     def plan(self, graph: GraphView, queries: Queries) -> Any:
@@ -79,6 +93,10 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def forward(self, queries: Queries, plan: Any) -> Output:
+        raise NotImplementedError
+
+    def imitation_losses(self, imitation: Tensor, readings: Tensor) -> Tensor:
+        """One loss for each event, from `Output.imitation` and the teacher's readings."""
         raise NotImplementedError
 
     def penalties(self, means: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,6 +1,8 @@
 """Models by name."""
 
 import pkgutil
+import sys
+from pathlib import Path
 
 from dytag_dist.config.training import ModelConfig
 from dytag_dist.errors import ConfigError
@@ -12,6 +14,10 @@ MODELS = {
     "tgn": "dytag_dist.models.tgn:TGN",
     "jodie": "dytag_dist.models.jodie:JODIE",
     "dyrep": "dytag_dist.models.dyrep:DyRep",
+    "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
+    "gat": "dytag_dist.models.gat:GAT",
+    "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
+    "ctdne": "dytag_dist.models.ctdne:CTDNE",
 }
 
 
@@ -19,6 +25,8 @@ def model_class(name: str) -> type[Model]:
     """A built-in model, or the class that `module:Class` names."""
     if name not in MODELS and ":" not in name:
         raise ConfigError(f"unknown model {name!r}; choose from {', '.join(MODELS)}, or give module:Class")
+    if name not in MODELS and str(Path.cwd()) not in sys.path:  # an installed command does not look there
+        sys.path.append(str(Path.cwd()))
     try:
         found = pkgutil.resolve_name(MODELS.get(name, name))
     except (ImportError, AttributeError, ValueError) as error:

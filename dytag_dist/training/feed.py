@@ -37,6 +37,7 @@ class Inputs:
     plan: Any
     targets: Tensor | None
     view: GraphView
+    readings: Tensor | None = None  # the teacher's, for the loss alone
 
     def run(self, forward: Callable[[Queries, Any], Output], memory: NodeMemory | None) -> Output:
         """Scores first, and writes after."""
@@ -57,6 +58,7 @@ class Feed:
     candidates: Callable[[Tensor], Tensor] | None  # None when events are only replayed
     epoch: int = -1  # evaluation fixes it
     sources: Callable[[Tensor], Tensor] | None = None  # in place of the events' own
+    readings: Callable[[Tensor], Tensor] | None = None
 
     def over(self, batches: Iterable[EventBatch]) -> Iterator[Inputs]:
         # Unless it emulates a device, a CPU does without: a thread would compete with the step for its cores.
@@ -82,7 +84,8 @@ class Feed:
         planned = (queries, workspace.model.plan(view, queries), workspace.task.targets(events))
         view.prefetch()
         queries, plan, targets = planned if device.type == "cpu" else to_device(planned, device)
-        return Inputs(batch, share, queries, plan, targets, view)
+        readings = self.readings(events).to(device) if self.readings else None
+        return Inputs(batch, share, queries, plan, targets, view, readings)
 
 
 def ahead(prepare: Callable[[EventBatch], T], batches: Iterable[EventBatch]) -> Iterator[T]:

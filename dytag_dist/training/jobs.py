@@ -7,10 +7,11 @@ from torch import Tensor
 
 from dytag_dist.config import Config
 from dytag_dist.errors import RunError
+from dytag_dist.models.node_classifier import NodeClassifier
 from dytag_dist.store.world import World
 from dytag_dist.tasks.base import Metrics
 from dytag_dist.tasks.registry import TASKS
-from dytag_dist.training.checkpoints import Checkpoint, Checkpoints
+from dytag_dist.training.checkpoints import Checkpoint, Checkpoints, open_checkpoint
 from dytag_dist.training.claim import Claim
 from dytag_dist.training.control import Control
 from dytag_dist.training.course import Course
@@ -103,23 +104,6 @@ def final_figures(workspace: Workspace, pacer: Pacer, checkpoint: Checkpoint) ->
     return {period: evaluator.measure(period, memory) for period in periods}
 
 
-def open_checkpoint(run: RunFolder, step: int) -> Checkpoint:
-    checkpoint = Checkpoints(run.checkpoints).open(step)
-    if checkpoint is None:
-        raise RunError(f"the checkpoint of step {step} is missing from {run.checkpoints}")
-    return checkpoint
-
-
-def best_step(run: RunFolder) -> int:
-    """Of a finished run, or the best so far of an unfinished one."""
-    if metrics := run.metrics():
-        return metrics["best_step"]
-    newest = Checkpoints(run.checkpoints).newest()
-    if newest is None:
-        raise RunError(f"{run.location} has no checkpoint yet")
-    return newest.progress.best_step or newest.step
-
-
 def require_same_data(checkpoint: Checkpoint, workspace: Workspace) -> None:
     data, graph = workspace.config.data, workspace.graph
     name = f"version {data.version} of {data.path}"
@@ -148,7 +132,7 @@ def _encoder_checkpoint(config: Config, control: Control, claim: Claim | None) -
 def _encoder_weights(checkpoint: Checkpoint, workspace: Workspace) -> dict[str, Tensor]:
     graph = workspace.graph
     checkpoint.require_data(workspace.config.data.path, graph.fingerprint, graph.events, graph.nodes)
-    return {f"encoder.{name}": value for name, value in checkpoint.weights().items()}
+    return NodeClassifier.frozen_weights(checkpoint.weights())
 
 
 def _waived_guarantees(workspace: Workspace) -> list[str]:

@@ -34,12 +34,12 @@ class Workspace:
         self.cache, graph = self._open()
         self.graph = graph
         self.splits = Splits.of(graph, config.split, self.cache)
-        scale = TimeScale.of(graph.time[: self.splits.periods["train"].stop])
+        scale = self._time_scale()
         self.stream = Stream.of(graph, scale, self.cache)
         self.train_stream = replace(self.stream, index=self.splits.train_index or self.stream.index)
         self.task = TASKS[config.task.name](config, graph, self.stream, self.splits)
         widths = (graph.node_features.vectors.shape[1], graph.event_features.vectors.shape[1])
-        self.shape = ModelShape(*widths, scale, self.task.outputs)
+        self.shape = ModelShape(*widths, scale, self.task.outputs, graph.nodes)
         self.model = self.new_model()  # holds whichever weights are being evaluated
         self._place_tables()
 
@@ -81,6 +81,11 @@ class Workspace:
     def _open(self) -> tuple[MachineCache, GraphArrays]:
         cache = MachineCache(self.config.cache)
         return cache, load_graph(self.config.data, cache)
+
+    def _time_scale(self) -> TimeScale:
+        scale = TimeScale.of(self.graph.time[: self.splits.periods["train"].stop])
+        unit, span = self.config.train.time_scale or (scale.unit, scale.span)
+        return replace(scale, unit=unit, span=span)
 
     def _place_tables(self) -> None:
         # Here, because sizing runs a workspace's model, and so imports this module.

@@ -1,0 +1,75 @@
+"""A small network that classifies a node from a frozen link-prediction model's view of it."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dytag_dist.config.training import TaskConfig
+from dytag_dist.errors import ConfigError
+from dytag_dist.graph.queries import Queries
+from dytag_dist.models.base import Model, ModelShape, Output
+from dytag_dist.models.layers.basic import Dropout, two_layers
+from dytag_dist.models.layers.decoder import PairDecoder
+from dytag_dist.store.view import GraphView
+
+
+class OneEnd(nn.Module):
+    """Stands in for a pair decoder, and yields one end's embedding where that yields logits.
+
+    So it serves models that embed a node alone, and models that embed it together with the other end.
+    """
+
+    forward = PairDecoder.forward
+
+    def __init__(self, of_source: bool) -> None:
+        super().__init__()
+        self.source = self.destination = nn.Identity()
+        self.of_source = of_source
+
+    def join(self, src: Tensor, dst: Tensor) -> Tensor:
+        return src if self.of_source else dst
+
+
+class NodeClassifier(Model):
+    """Its weights include the encoder's, so a checkpoint stands alone."""
+
+    def __init__(self, encoder: Model, task: TaskConfig, shape: ModelShape) -> None:
+        super().__init__(encoder.settings, shape)
+        decoder = getattr(encoder, "decoder", None)
+        if not isinstance(decoder, PairDecoder):
+            name = type(encoder).__name__
+            raise ConfigError(
+                f"node classification reads what a model's PairDecoder does, and {name} has none"
+            )
+        encoder.decoder = OneEnd(task.node == "source")
+        self.encoder = encoder.requires_grad_(False).eval()
+        self.state, self.independent = encoder.state, encoder.independent
+        self.head = nn.Sequential(
+            nn.Linear(decoder.source.in_features, task.hidden),
+            nn.GELU(),
+            Dropout(task.dropout),
+            two_layers(task.hidden, task.hidden, shape.outputs, task.dropout),
+        )
+
+    @staticmethod
+    def frozen_weights(encoder: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The part of its weights that a link-prediction checkpoint supplies."""
+        return {
+            f"encoder.{name}": value for name, value in encoder.items() if not name.startswith("decoder.")
+        }
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.encoder.eval()
+        return self
+
+    def plan(self, graph: GraphView, queries: Queries) -> Any:
+        return self.encoder.plan(graph, queries)
+
+    def forward(self, queries: Queries, plan: Any) -> Output:
+        with torch.no_grad():
+            encoded = self.encoder(queries, plan)
+        logits = self.head(encoded.logits) if queries.scored else None
+        return Output(logits, encoded.embeddings, writes=encoded.writes, details=encoded.details)

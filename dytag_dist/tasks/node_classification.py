@@ -1,0 +1,31 @@
+"""Predict the state of a node at each of its events, from a frozen link-prediction encoder."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from dytag_dist.models.base import Model, ModelShape
+from dytag_dist.models.node_classifier import NodeClassifier
+from dytag_dist.tasks.classification import EdgeClassification
+from dytag_dist.tasks.metrics import CLASS_METRICS, one_against_rest_auc
+
+
+class NodeClassification(EdgeClassification):
+    """An event's label is the state of one of its ends at that time."""
+
+    measures = ("auc", *CLASS_METRICS)
+    has_frozen_encoder = True
+    learning_rate = 1e-3
+
+    def new_model(self, shape: ModelShape) -> Model:
+        encoder = super().new_model(replace(shape, outputs=1))
+        return NodeClassifier(encoder, self.config.task, shape)
+
+    def outcomes(self, logits: Tensor) -> Tensor:
+        # Log-odds order cases as probabilities do, and a class near certainty does not round into ties.
+        scores = logits[:, 0].double().log_softmax(1)
+        return scores - (-scores.expm1()).log()
+
+    def _measure(self, labels: np.ndarray, outcomes: np.ndarray) -> dict[str, float]:
+        return one_against_rest_auc(labels, outcomes) | super()._measure(labels, outcomes.argmax(1))
