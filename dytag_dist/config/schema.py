@@ -6,6 +6,7 @@ from pydantic import Field
 
 from dytag_dist.config.base import Section
 from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.config.compare import CompareConfig
 from dytag_dist.config.data import CacheConfig, DataConfig
 from dytag_dist.config.log import LogConfig
 from dytag_dist.config.training import (
@@ -34,3 +35,4 @@ class Config(Section):
     run: RunConfig = RunConfig()
     log: LogConfig = LogConfig()
     tune: TuneConfig = TuneConfig()
+    compare: CompareConfig = CompareConfig()

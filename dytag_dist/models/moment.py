@@ -70,6 +70,7 @@ class MoMent(NodeModel):
     Settings = MoMentSettings
     settings: MoMentSettings
     learning_rate = 1e-3
+    penalty_name = "alignment loss"
     search_space: ClassVar[dict[str, Any]] = {
         "model.alpha": {"low": 0.1, "high": 0.5},
         **NodeModel.search_space,

@@ -1,7 +1,5 @@
 """The files of a study. Reading them needs neither Ray nor torch."""
 
-import csv
-import io
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -9,6 +7,7 @@ from optuna.trial import FrozenTrial
 
 from dytag_dist.config import Config, load_config, to_yaml
 from dytag_dist.errors import RunError
+from dytag_dist.spreadsheets import as_csv
 from dytag_dist.storage import Location
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.tuning.journal import Journal
@@ -113,11 +112,4 @@ class StudyFolder:
             rows.append(
                 [trial.number, trial.state, trial.value, *map(trial.params.get, keys), *spent, trial.note]
             )
-        text = io.StringIO()
-        csv.writer(text).writerows(map(_inert, row) for row in rows)
-        self.table_file.write_bytes(text.getvalue().encode())
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run such text as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+        self.table_file.write_bytes(as_csv(rows).encode())

@@ -1,0 +1,14 @@
+# MoMent's Figure 7.
+#   dytag compare configs/experiments/moment_alpha.yaml
+protocol: published
+data: {encoder: google-bert/bert-base-uncased, pooling: pooler, max_tokens: 512}
+model: {name: moment, dim: 768, token_dim: 128, hidden: 512, heads: 2, neighbors: 20, dropout: 0.1, alpha: 0.2}
+train: {batch_size: 512, lr: 1.0e-5, epochs: 50, patience: 5}
+compare:
+  sweep:
+    model.alpha: [0.1, 0.2, 0.3, 0.4, 0.5]
+  datasets: [datasets/stack_elec, datasets/stack_ubuntu]
+  seeds: 5
+  metrics: [inductive.auc]
+run:
+  dir: runs/moment-alpha

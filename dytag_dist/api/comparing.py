@@ -1,0 +1,72 @@
+"""Comparing models or variants over datasets and seeds."""
+
+import logging
+from functools import partial
+
+from dytag_dist.api.console import console
+from dytag_dist.api.encoding import encode
+from dytag_dist.cluster.session import on_users_cluster
+from dytag_dist.comparing.grid import Grid
+from dytag_dist.comparing.plan import Plan
+from dytag_dist.comparing.results import ComparisonFolder, Results
+from dytag_dist.comparing.running import Comparison
+from dytag_dist.config import Config, to_yaml
+from dytag_dist.errors import Preempted
+from dytag_dist.reporting.comparison_tables import table_files
+from dytag_dist.storage import Location
+from dytag_dist.training.claim import claim
+from dytag_dist.training.guarded import Guard, GuardedLocation
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_FOLDER = "runs/comparison"
+
+
+def compare(config: Config) -> Results:
+    """Trains the runs that have not finished, and writes the tables. Failures are in `Results.failed`."""
+    grid, location = Grid(config), comparison_location(config)
+    with claim(location) as held, console() as control:
+        folder = ComparisonFolder(GuardedLocation(location.url, Guard(held, config.run.max_outage)))
+        folder.exists()
+        plan = Plan(grid, folder)
+        folder.write(plan.results)
+        folder.config_file.write_bytes(to_yaml(config).encode())
+        logger.info("%d runs, of which %d are left", len(plan.runs), len(plan.waiting))
+        comparison = Comparison(plan, held, control, partial(_save, folder))
+        try:
+            comparison.prepare(encode)
+            _run(comparison, config)
+        finally:
+            comparison.close()
+        if control.should_stop():
+            raise Preempted("stopped on request; the same command continues the comparison")
+    return plan.results
+
+
+def comparison_location(config: Config) -> Location:
+    return Location(config.run.dir or DEFAULT_FOLDER)
+
+
+def _run(comparison: Comparison, config: Config) -> None:
+    cluster, settings, left = config.cluster, config.compare, len(comparison.waiting)
+    if not left or comparison.should_stop():
+        return
+    if 1 in (settings.parallel, left) and cluster.workers == 1 and not on_users_cluster(cluster):
+        comparison.run_here()
+        return
+    from dytag_dist.cluster.session import ray_session
+
+    with ray_session(cluster, preload="dytag_dist.cluster.tune.pool"):
+        from dytag_dist.cluster.nodes import check_paths
+        from dytag_dist.cluster.tune.pool import run_in_parallel
+
+        if on_users_cluster(cluster):
+            datasets = sorted({run.config.data.path for run in comparison.plan.waiting})
+            check_paths(datasets, [comparison.plan.folder.location.url])
+        run_in_parallel(comparison, left, cluster, settings.parallel, settings.gpus)
+
+
+def _save(folder: ComparisonFolder, results: Results) -> None:
+    folder.write(results)
+    for name, content in table_files(results).items():
+        (folder.location / name).write_bytes(content.encode())

@@ -1,0 +1,75 @@
+"""One HTML page for a run, a study or a comparison."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dytag_dist.comparing import results
+from dytag_dist.errors import ConfigError, DataError, RunError, StorageError
+from dytag_dist.reporting.page import Page, Section
+from dytag_dist.storage import Location
+from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.tuning import folder as study
+
+logger = logging.getLogger(__name__)
+
+_INSIDE = "Inside the model"
+
+
+def report(
+    folder: str,
+    out: str | None = None,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    formats: Sequence[str] = (),
+    inspect: bool = True,
+) -> str:
+    """Writes `report.html` and `figures/` to `out`, or else beside the results. Returns the page's URL.
+
+    With `inspect`, a run's model is loaded and run on some events; `changes` say where its dataset is now.
+    """
+    location = Location(folder)
+    page = _page(location, changes or {}, inspect)
+    return page.write(Location(out) if out else location, formats).url
+
+
+def _page(location: Location, changes: Mapping[str, Any], inspect: bool) -> Page:
+    """Each kind imports only what it needs, so a comparison's page does without torch."""
+    names = location.names()
+    if changes and {results.MARKER, study.MARKER} & set(names):
+        raise ConfigError(f"KEY=VALUE says where a run's model is to run, and {location} is not a run")
+    if results.MARKER in names:
+        from dytag_dist.reporting.comparison_page import comparison_page
+
+        return comparison_page(results.ComparisonFolder(location))
+    if study.MARKER in names:
+        from dytag_dist.reporting.study_page import study_page
+
+        return study_page(study.StudyFolder(location))
+    run = RunFolder(location)
+    if run.config_file.name not in names:
+        raise RunError(f"there is no run, study or comparison at {location}")
+    from dytag_dist.reporting.run_page import run_page
+
+    run.config()  # refuses a folder that only looks like one
+    return run_page(run, _inside(run, changes) if inspect else Section(_INSIDE))
+
+
+def _inside(run: RunFolder, changes: Mapping[str, Any]) -> Section:
+    """A run is often read where its dataset is not, and the rest of the page does not need that."""
+    from dytag_dist.api.console import console
+    from dytag_dist.reporting.inspection import inspect_model
+    from dytag_dist.reporting.model_charts import model_charts
+    from dytag_dist.training.checkpoints import best_step, open_checkpoint
+    from dytag_dist.training.resolving import for_evaluation
+
+    try:
+        config = for_evaluation(run, changes)
+        with console() as control:
+            found = inspect_model(config, open_checkpoint(run, best_step(run)), control)
+    except (ConfigError, DataError, RunError, StorageError) as error:
+        if changes:
+            raise
+        logger.warning("the report leaves out the model's inner workings: %s", error)
+        return Section(_INSIDE, note=f"Left out, since the model could not be run: {error}")
+    return Section(_INSIDE, charts=model_charts(found) if found else [])

@@ -1,0 +1,31 @@
+import argparse
+
+from dytag_dist.cli.arguments import add_config_arguments, config_from
+from dytag_dist.errors import RunError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--list", action="store_true", help="check the config and list its runs; train nothing"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    config = config_from(args)
+    from dytag_dist.api.comparing import compare, comparison_location
+    from dytag_dist.comparing.grid import Grid
+    from dytag_dist.comparing.significance import verdicts
+    from dytag_dist.reporting.comparison_tables import all_tables
+    from dytag_dist.reporting.tables import as_text
+
+    if args.list:
+        for entry in Grid(config).entries():
+            print(entry.row.label, entry.dataset, f"seed {entry.seed}", entry.folder, sep="\t")
+        return
+    results = compare(config)
+    print(*map(as_text, all_tables(results, verdicts(results))), sep="\n\n")
+    print(f"\ncomparison: {comparison_location(config)}")
+    if results.failed:
+        failed, runs = ({cell.folder for cell in cells} for cells in (results.failed, results.cells))
+        raise RunError(f"{len(failed)} of {len(runs)} runs failed; the same command tries them again")

@@ -1,0 +1,1 @@
+"""Tables, figures and pages, from the folders of runs, studies and comparisons."""
