@@ -51,7 +51,8 @@ class Workspace:
         )
         self.run(f"SET threads = {min(self.value('SELECT current_setting($$threads$$)'), MAX_THREADS)}")
         # Joins run as written: the wide table streams on the left, and the narrow one on the right is held.
-        self.run("SET disabled_optimizers = 'join_order,build_side_probe_side'")
+        # `in_clause` would turn a long IN list into a join, whose threads return rows in any order.
+        self.run("SET disabled_optimizers = 'join_order,build_side_probe_side,in_clause'")
         self.run("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SET enable_progress_bar = false")
         self.run("SET arrow_large_buffer_size = true; SET python_enable_replacements = false;" + _TIDY)
         self.run("SET streaming_buffer_size = '128MB'")  # lets the readers work ahead of the consumer
