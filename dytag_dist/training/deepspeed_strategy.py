@@ -178,6 +178,8 @@ def _deepspeed(world: World) -> Iterator[ModuleType]:
             backend = "nccl" if world.device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
+        # Its globals would tie this run to the workers of an earlier one.
+        stack.enter_context(patch.object(deepspeed.zero.Init, "param_id", 0))
         stack.enter_context(patch.object(deepspeed.comm.comm, "cdb", None))
         stack.enter_context(patch.object(deepspeed.utils.groups, "_WORLD_GROUP", None))
         yield deepspeed

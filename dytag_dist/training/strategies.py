@@ -84,6 +84,25 @@ class DataParallel(Strategy):
         return host_copy(self.moments)
 
 
+class Weightless(Strategy):
+    """For a model with nothing to learn: its losses are logged, and its state advances."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def forward(self, queries: Queries, plan: Any) -> Output:
+        return self.model(queries, plan)
+
+    def step(self, loss: Tensor, lr: float) -> Tensor:
+        return torch.zeros_like(loss)
+
+    def weights(self) -> Tensors:
+        return host_copy(self.model.state_dict())
+
+    def optimizer_state(self) -> Tensors:
+        return {}
+
+
 def trainable(model: Model) -> Tensors:
     return {name: value for name, value in model.named_parameters() if value.requires_grad}
 
@@ -102,7 +121,9 @@ def host_copy(tensors: Tensors) -> Tensors:
 
 def build_strategy(config: Config, model: Model, world: World, optimizer_state: Tensors) -> Strategy:
     """`model` already holds the weights to start from."""
-    if config.cluster.strategy == "deepspeed" and trainable(model):
+    if not trainable(model):
+        return Weightless(model)
+    if config.cluster.strategy == "deepspeed":
         from dytag_dist.training.deepspeed_strategy import ZeRO
 
         return ZeRO(model, world, optimizer_state, config.cluster)
