@@ -1,1 +1,47 @@
-"""Distributed training on dynamic text-attributed graphs."""
+"""Distributed training on dynamic text-attributed graphs.
+
+The names below are the Python API. Each is imported on first use, so that `dytag --help` needs no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dytag_dist.api.datasets import dataset_info, import_dataset
+    from dytag_dist.api.generating import generate
+    from dytag_dist.api.inference import Run, load_run, make_config, train, tune
+    from dytag_dist.config import Config
+    from dytag_dist.data.importing.options import Spelling
+    from dytag_dist.errors import DytagError
+
+__all__ = [
+    "Config",
+    "DytagError",
+    "Run",
+    "Spelling",
+    "dataset_info",
+    "generate",
+    "import_dataset",
+    "load_run",
+    "make_config",
+    "train",
+    "tune",
+]
+_MODULES = {
+    "Config": "config",
+    "DytagError": "errors",
+    "Spelling": "data.importing.options",
+    "generate": "api.generating",
+    **dict.fromkeys(("dataset_info", "import_dataset"), "api.datasets"),
+    **dict.fromkeys(("Run", "load_run", "make_config", "train", "tune"), "api.inference"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -8,6 +8,7 @@ import importlib
 import logging
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from dytag_dist.errors import DytagError
 
@@ -22,14 +23,35 @@ COMMANDS = {
     "evaluate": ("evaluate", "measure a run's best weights"),
     "tune": ("tune", "search for the best settings, or resume the study"),
     "status": ("status", "show how far a run or a study has come"),
+    "compare": ("compare", "train models or variants on datasets and seeds, and tabulate them"),
+    "predict": ("predict", "score or classify (src, dst, time) rows"),
+    "recommend": ("recommend", "find the best destinations for (src, time) rows"),
+    "embed": ("embed", "write every node's embedding at a time"),
+    "report": ("report", "write an HTML page for a run, a study or a comparison"),
     "doctor": ("doctor", "check Ray, devices, collectives and storage on every node"),
     "submit": ("submit", "run a command on a Ray cluster, or list, follow and stop jobs"),
 }
 
 
+class Parser(argparse.ArgumentParser):
+    """Takes `KEY=VALUE` words after an option too, which argparse's own refuses before Python 3.12."""
+
+    _is_intermixing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # Intermixed parsing calls this method in turn, allows no subcommands, and would drop a `--`.
+        if self._is_intermixing or self._subparsers or "--" in args:
+            return super().parse_known_args(args, namespace)
+        self._is_intermixing = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_intermixing = False
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="dytag", description="Train on dynamic text-attributed graphs.")
+    parser = Parser(prog="dytag", description="Train on dynamic text-attributed graphs.")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)

@@ -12,9 +12,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DATASET", help="a folder or fsspec URL")
     parser.add_argument("--encoder", metavar="NAME", help="a Hugging Face name or folder (default: MiniLM)")
-    # With nargs="*", argparse would refuse the settings that follow an option.
-    settings = parser.add_argument("settings", nargs="+", default=[], metavar="KEY=VALUE", help="optional")
-    settings.required = False
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="data, cluster and cache settings")
 
 
 def dataset_config(args: argparse.Namespace) -> "Config":

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_event_arguments(parser)
     _add_node_arguments(parser, "--nodes", "--node", "nodes (with --bipartite, the destinations)")
     _add_node_arguments(parser, "--source-nodes", "--source", "the sources of a bipartite graph")
-    _add_spelling_arguments(parser)
+    add_spelling_arguments(parser)
 
 
 def _add_event_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def _add_node_arguments(parser: argparse.ArgumentParser, file: str, prefix: str,
     group.add_argument(f"{prefix}-columns", **_HEADERLESS)
 
 
-def _add_spelling_arguments(parser: argparse.ArgumentParser) -> None:
+def add_spelling_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how the files are written, where they do not show it")
     group.add_argument("--columns", **_HEADERLESS)
     group.add_argument("--encoding", default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")

@@ -10,7 +10,7 @@ from string import Template
 import yaml
 
 from dytag_dist.api.submitting import Submission
-from dytag_dist.cli import COMMANDS
+from dytag_dist.cli import COMMANDS, Parser
 from dytag_dist.cli.arguments import config_from
 from dytag_dist.config.base import Section
 from dytag_dist.errors import ConfigError
@@ -52,7 +52,7 @@ def understood(words: list[str]) -> Submission:
     name = "".join(words[1:2])
     if name not in COMMANDS or name == "submit":
         raise ConfigError(f"`dytag {name}` is not a command that can be submitted")
-    parser = argparse.ArgumentParser(prog=f"dytag {name}")
+    parser = Parser(prog=f"dytag {name}")
     importlib.import_module(f"dytag_dist.cli.{COMMANDS[name][0]}").add_arguments(parser)
     args = parser.parse_args(words[2:])
     reads, writes = _named_paths(parser, args, name)
@@ -63,6 +63,7 @@ def understood(words: list[str]) -> Submission:
         if not config.run.dir:
             raise ConfigError("set run.dir to a URL or a shared folder, or the results are lost with the job")
         reads, writes, encoder = list(filter(None, [config.data.path])), [config.run.dir], config.data.encoder
+        reads += config.compare.paths if name == "compare" else []
     elif settings and "RUN" not in parser.format_usage():  # Changes to a run's config need that config.
         config_from(args)
     if encoder and (encoder.startswith(("/", ".", "~")) or Path(encoder).is_dir()):

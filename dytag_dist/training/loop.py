@@ -21,7 +21,8 @@ from dytag_dist.training.progress import Progress
 from dytag_dist.training.readings import readings_for
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.saving import Saver
-from dytag_dist.training.strategies import build_strategy
+from dytag_dist.training.strategies import build_strategy, trainable
+from dytag_dist.training.warm_start import load_origin
 from dytag_dist.training.workspace import Workspace
 
 _WARM_UP_FACTOR = 5  # memory for a sampled validation is replayed over this many times its events
@@ -52,10 +53,13 @@ class Trainer:
         self.log = RunLog(run, self.progress, self.saver.later if self.world.rank == 0 else None)
         self.memory = workspace.new_memory(self.group)
         model = workspace.new_model().train()
+        self.patience = self.config.train.patience if trainable(model) else 1  # validations would only repeat
         if resumed:
             model.load_state_dict(resumed.weights())
         elif start:
             model.load_state_dict({**model.state_dict(), **start})
+        elif self.config.train.init_from:
+            load_origin(model, workspace.shape, self.config.train.init_from)
         if resumed and self.memory:
             resumed.restore(self.memory, self.course.group)
             self.saver.continue_from(resumed, self.memory)
@@ -123,7 +127,7 @@ class Trainer:
         return (
             out_of_steps
             or progress.epoch >= train.epochs
-            or progress.validations_since_best >= train.patience
+            or progress.validations_since_best >= self.patience
         )
 
     def _epoch_has_ended(self) -> bool:

@@ -15,6 +15,7 @@ from dytag_dist.tasks.slices import SLICES
 from dytag_dist.training.checkpoints import Checkpoints
 from dytag_dist.training.encoder_run import INHERITED, finished_encoder, inherit
 from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.warm_start import with_origin
 
 # These say where a run executes, and leave its result alone. The data is checked by its fingerprint.
 PLACE_KEYS = ("cluster.*", "memory.*", "cache.*", "run.*", "log.*", "tune.*", "compare.*", "data.path")
@@ -34,6 +35,9 @@ _EVALUATE_KEYS = (*PLACE_KEYS, "eval.*")
 
 def resolve(config: Config) -> Config:
     """The config with nothing left to choose. A run that exists keeps its version of the dataset."""
+    if config.train.init_from:
+        own = RunFolder(config.run.dir) if config.run.dir else None
+        config = with_origin(config, own.config() if own and has_begun(own) else None)
     config = _with_encoder_settings(config)
     settings = model_settings(config.model)
     settings.check(config)

@@ -1,0 +1,227 @@
+"""Using a trained run."""
+
+import logging
+from collections.abc import Mapping
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from dytag_dist.api import training
+from dytag_dist.api.encoding import encode
+from dytag_dist.config import Config, load_config, with_changes
+from dytag_dist.data.dataset import Dataset
+from dytag_dist.data.importing.options import Source, Spelling
+from dytag_dist.errors import ConfigError, RunError
+from dytag_dist.inference.answers import Asked, embeddings
+from dytag_dist.inference.jobs import Answers, Ranking, embed_job, predict_job, recommend_job
+from dytag_dist.inference.output import OutputFile
+from dytag_dist.inference.trained import Trained
+from dytag_dist.models.registry import model_class
+from dytag_dist.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dytag_dist.data.importing.queries import Queries
+
+logger = logging.getLogger(__name__)
+
+Settings: TypeAlias = Config | Mapping[str, Any] | str | Path
+SHORTLIST = 500
+
+
+def make_config(settings: Settings, changes: Mapping[str, Any] | None = None) -> Config:
+    """A checked config from a YAML file, or from a mapping with dotted or nested keys, and then `changes`."""
+    if isinstance(settings, Mapping):
+        settings = with_changes(Config(), settings)
+    config = settings if isinstance(settings, Config) else load_config(str(settings))
+    return with_changes(config, changes or {})
+
+
+def train(settings: Settings, changes: Mapping[str, Any] | None = None) -> "Run":
+    """Trains a model, or resumes its run. The arguments are those of `make_config`."""
+    config = make_config(settings, changes)
+    here = {"cache": config.cache.model_dump(), "cluster.device": _device(config)}
+    return Run(training.train(config)["run"], here)
+
+
+def tune(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Runs or resumes a study. Returns its folder as `study`, and the winner's `params` and `metrics`."""
+    from dytag_dist.api import tuning
+
+    return tuning.tune(make_config(settings, changes))
+
+
+def load_run(folder: str | Path, changes: Mapping[str, Any] | None = None) -> "Run":
+    """Opens the run in a folder or at an fsspec URL.
+
+    `changes` say where it executes (`cluster.*`, `cache.*`, `memory.*`, `eval.batch_size`), where its dataset
+    has moved (`data.path`), or which version of it is the history (`data.version`; else the newest).
+    """
+    return Run(folder, changes)
+
+
+class Run:
+    """A trained model. Each call uses its best weights, and the dataset as it is at that moment.
+
+    Queries are a DataFrame, an Arrow table, or files as `import_dataset` takes them. Their columns are found
+    as `src`, `dst` and `time`, or by their names at import, unless those arguments name others. With `out`,
+    the answers are also written there, as CSV, Parquet or JSON Lines by its extension.
+    """
+
+    def __init__(self, folder: str | Path, changes: Mapping[str, Any] | None = None) -> None:
+        self._folder, self._changes = RunFolder(str(folder)), dict(changes or {})
+        self.config: Config = self._folder.config()
+        self.path: str = self._folder.location.url
+
+    def __repr__(self) -> str:
+        return f"Run({self.path!r})"
+
+    @property
+    def metrics(self) -> dict[str, Any] | None:
+        """The content of `metrics.json`; None until training has finished."""
+        return self._folder.metrics()
+
+    def evaluate(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Validation and test figures, on the version of the dataset that the run trained on."""
+        here = {key: value for key, value in self._changes.items() if key != "data.version"}
+        return training.evaluate(self.path, here | dict(changes or {}))
+
+    def predict(
+        self,
+        queries: Source,
+        out: str | Path | None = None,
+        *,
+        every_class: bool = False,
+        src: str | None = None,
+        dst: str | None = None,
+        time: str | None = None,
+        spelling: Spelling | None = None,
+    ) -> "pd.DataFrame":
+        """Scores each (src, dst, time) from the events before its time.
+
+        Returns those columns in input order, then `score`, `src_unseen` and `dst_unseen`. A classifier adds
+        the likeliest `label` and, with `every_class`, a `score_LABEL` for each. A node with no event gets
+        its input from a `src_text` or `dst_text` column, or from the node file.
+        """
+        file, trained, task = _output(out, queries), self._open(), self.config.task
+        classes = _classes(trained)
+        if every_class and not classes:
+            raise ConfigError(f"{self.path} predicts links, so it has no classes to list")
+        with_dst = task.name != "node_classification" or task.node != "source"
+        asked = _ask(trained, queries, with_dst=with_dst, src=src, dst=dst, time=time, spelling=spelling)
+        answers = training.run_job(
+            partial(predict_job, trained, asked.rows, every_class), trained.config.cluster
+        )
+        frame = _deliver(asked.predictions(answers, classes, every_class=every_class), file)
+        if isinstance(queries, type(frame)) and len(queries) == len(frame):
+            frame.index = queries.index  # so that `queries["score"] = frame["score"]` lines up
+        return frame
+
+    def recommend(
+        self,
+        queries: Source,
+        out: str | Path | None = None,
+        *,
+        top: int = 10,
+        exclude_linked: bool = False,
+        shortlist: int | None = SHORTLIST,
+        recall_queries: int | None = None,
+        src: str | None = None,
+        time: str | None = None,
+        spelling: Spelling | None = None,
+    ) -> "pd.DataFrame":
+        """The `top` destinations for each query, as `src`, `time`, `rank`, `dst`, `score`, `src_unseen`.
+
+        `exclude_linked` leaves out those that the source linked to before that time. A model that scores
+        pairs jointly ranks only a `shortlist` of that many (None: all). `attrs["shortlist_recall"]` is then
+        the share of the exact top that this found, on `recall_queries` of the queries.
+        """
+        if top < 1 or (shortlist is not None and shortlist < 1) or (recall_queries or 0) < 0:
+            raise ConfigError(
+                "top and shortlist must be 1 or more, and the number of recall queries 0 or more"
+            )
+        if self.config.task.name != "link_prediction":
+            raise RunError(
+                f"recommending needs a link-prediction run, and {self.path} is {self.config.task.name}"
+            )
+        file, trained = _output(out, queries), self._open()
+        asked = _ask(trained, queries, with_dst=False, src=src, time=time, spelling=spelling)
+        job = partial(
+            recommend_job, trained, asked.rows, Ranking(top, exclude_linked, shortlist, recall_queries)
+        )
+        answers = training.run_job(job, trained.config.cluster)
+        frame = _deliver(asked.recommendations(answers, trained.dataset), file)
+        frame.attrs.update(_recall(answers))
+        return frame
+
+    def embed(
+        self, out: str | Path | None = None, *, time: str | float | date | None = None
+    ) -> "pd.DataFrame":
+        """Every node's `id`, its `side` in a bipartite graph, and its `embedding`.
+
+        `time` is spelled as in a query. By default it is just after the last event.
+        """
+        file, trained = _output(out), self._open()
+        if time is None:
+            last = np.array([trained.dataset.manifest.last_time], trained.dataset.manifest.time.dtype)
+            moment = np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
+        else:
+            moment = _read(pa.table({"src": ["any"], "time": [time]}), trained, with_dst=False).time
+        _prepare(trained, moment[0])
+        answers = training.run_job(partial(embed_job, trained, moment), trained.config.cluster)
+        return _deliver(embeddings(answers, trained.dataset), file)
+
+    def _open(self) -> Trained:
+        return Trained.open(self._folder, self._changes)
+
+
+def _device(config: Config) -> str:
+    """That of this process: the cluster's GPUs may all be elsewhere."""
+    return "cpu" if config.cluster.device == "cpu" else "auto"
+
+
+def _output(out: str | Path | None, queries: object = None) -> OutputFile | None:
+    return None if out is None else OutputFile(out, queries)
+
+
+def _classes(trained: Trained) -> tuple[str, ...]:
+    data, predicts_links = trained.config.data, trained.config.task.name == "link_prediction"
+    return () if predicts_links else Dataset.open(data.path, data.version).manifest.classes
+
+
+def _read(source: Source, trained: Trained, **options: Any) -> "Queries":
+    from dytag_dist.data.importing.queries import read_queries
+
+    return read_queries(source, trained.dataset, **options)
+
+
+def _ask(trained: Trained, source: Source, **options: Any) -> Asked:
+    queries = _read(source, trained, **options)
+    _prepare(trained, queries.time.min())
+    return Asked.of(queries, trained)
+
+
+def _prepare(trained: Trained, earliest: float) -> None:
+    """Encodes what an append has brought."""
+    encode(trained.config.model_copy(update={"data": trained.history}))
+    name = trained.config.model.name
+    if model_class(name).static and earliest < trained.checkpoint.shape.time.end:
+        logger.warning(
+            "%s has no sense of time: at times within its training period, it sees all of that", name
+        )
+
+
+def _recall(answers: Answers) -> dict[str, Any]:
+    found, exact, queries = answers["recall"].sum(0).tolist()
+    return {"shortlist_recall": found / exact, "recall_queries": queries} if exact else {}
+
+
+def _deliver(table: pa.Table, file: OutputFile | None) -> "pd.DataFrame":
+    if file:
+        file.write(table)
+    return table.to_pandas()

@@ -1,0 +1,51 @@
+"""`dytag predict`, and the arguments that it shares with `recommend` and `embed`."""
+
+import argparse
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from dytag_dist.cli.importing import add_spelling_arguments
+from dytag_dist.data.importing.options import Spelling
+
+if TYPE_CHECKING:
+    from dytag_dist.api.inference import Run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser, "src", "dst", "time")
+    parser.add_argument("--every-class", action="store_true", help="a classifier's score for each class")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, *columns: str) -> None:
+    """`RUN [QUERIES] OUT [KEY=VALUE]...`, with queries if they have `columns`."""
+    parser.add_argument("run", metavar="RUN", help="a run's folder")
+    if columns:
+        parser.add_argument(
+            "queries", metavar="QUERIES", help=f"rows of {', '.join(columns)}, as import reads them"
+        )
+    parser.add_argument("out", metavar="OUT", help="a .csv, .parquet or .jsonl file, or its URL")
+    parser.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="such as cluster.workers=4")
+    for column in columns:
+        parser.add_argument(f"--{column}", metavar="COL", help=f"the {column} column, if it has another name")
+    if columns:
+        add_spelling_arguments(parser)
+
+
+def run_from(args: argparse.Namespace) -> "Run":
+    from dytag_dist.api.inference import load_run
+    from dytag_dist.config import parse_overrides
+
+    return load_run(args.run, parse_overrides(args.changes))
+
+
+def reading_options(args: argparse.Namespace) -> dict[str, Any]:
+    spelling = Spelling(**{field.name: getattr(args, field.name) for field in fields(Spelling)})
+    return {"src": args.src, "time": args.time, "spelling": spelling}
+
+
+def run(args: argparse.Namespace) -> None:
+    options = reading_options(args) | {"dst": args.dst, "every_class": args.every_class}
+    answers = run_from(args).predict(args.queries, args.out, **options)
+    print(f"Wrote {len(answers):,} predictions to {args.out}")
+    if unseen := int(answers[answers.columns.intersection(["src_unseen", "dst_unseen"])].any(axis=1).sum()):
+        print(f"  with a node that has no event in the dataset: {unseen:,}")

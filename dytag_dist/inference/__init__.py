@@ -1,0 +1,1 @@
+"""Using a trained run: scores, recommendations and embeddings."""

@@ -1,0 +1,73 @@
+"""From the user's rows to a job's, and from its answers back to the user's ids and order."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dytag_dist.data.dataset import Dataset, as_column
+from dytag_dist.data.manifest import SOURCE_SIDE
+from dytag_dist.inference.jobs import Answers, Rows
+from dytag_dist.inference.trained import Trained
+from dytag_dist.inference.unseen import number_nodes
+
+if TYPE_CHECKING:
+    from dytag_dist.data.importing.queries import Queries
+
+
+@dataclass(frozen=True)
+class Asked:
+    queries: "Queries"
+    rows: Rows  # the distinct queries, in time order
+    slots: np.ndarray  # for each query, its row
+
+    @classmethod
+    def of(cls, queries: "Queries", trained: Trained) -> Self:
+        ends = [queries.src, queries.dst] if queries.dst else [queries.src]
+        device = "cpu" if trained.config.cluster.device == "cpu" else "auto"
+        width = trained.checkpoint.shape.node_width
+        numbers, unseen = number_nodes(ends, trained.dataset, trained.history, width, device)
+        order = np.lexsort([*reversed(numbers), queries.time])
+        src, dst, time = columns = [column[order] for column in (numbers[0], numbers[-1], queries.time)]
+        is_new = np.r_[True, np.any([column[1:] != column[:-1] for column in columns], axis=0)]
+        slots = np.empty_like(order)
+        slots[order] = is_new.cumsum() - 1
+        return cls(queries, Rows(src[is_new], dst[is_new], time[is_new], unseen), slots)
+
+    def predictions(self, answers: Answers, classes: tuple[str, ...], *, every_class: bool) -> pa.Table:
+        queries, columns = self.queries, self._given()
+        if classes:
+            columns["label"] = pa.array(classes).take(answers["choice"][self.slots])
+        columns["score"] = answers["score"][self.slots]
+        for number, name in enumerate(classes if every_class else ()):
+            columns[f"score_{name}"] = answers["probabilities"][self.slots, number]
+        columns["src_unseen"] = queries.src.number < 0
+        if queries.dst:
+            columns["dst_unseen"] = queries.dst.number < 0
+        return pa.table(columns)
+
+    def recommendations(self, answers: Answers, dataset: Dataset) -> pa.Table:
+        asker, rank = np.nonzero((answers["score"] >= 0)[self.slots])
+        found = self.slots[asker], rank
+        return pa.table(
+            {
+                **{name: column.take(asker) for name, column in self._given().items()},
+                "rank": rank + 1,
+                "dst": dataset.read("nodes", ["id"])["id"].take(answers["dst"][found]),
+                "score": answers["score"][found],
+                "src_unseen": self.queries.src.number[asker] < 0,
+            }
+        )
+
+    def _given(self) -> dict[str, pa.ChunkedArray]:
+        return dict(zip(self.queries.given.column_names, self.queries.given.columns, strict=True))
+
+
+def embeddings(answers: Answers, dataset: Dataset) -> pa.Table:
+    nodes = dataset.read("nodes", ["id", "side"])
+    columns = {"id": nodes["id"]}
+    if dataset.manifest.bipartite:  # an id alone may name two nodes
+        is_destination = nodes["side"].to_numpy() != SOURCE_SIDE
+        columns["side"] = pa.array(["src", "dst"]).take(is_destination.astype(np.int8))
+    return pa.table({**columns, "embedding": as_column(answers["embedding"])})

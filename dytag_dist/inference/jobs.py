@@ -1,0 +1,135 @@
+"""What each worker runs. It answers a stretch of the rows in time order, and sends its answers to rank 0."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dytag_dist.graph.hashing import keyed_integers
+from dytag_dist.graph.splits import distinct_nodes
+from dytag_dist.inference.best import Best
+from dytag_dist.inference.ranking import SOURCES_AT_ONCE, Ranker, embeds_alone, recalled
+from dytag_dist.inference.scorer import Progress, Scorer
+from dytag_dist.inference.trained import Frozen, Trained
+from dytag_dist.inference.unseen import UnseenInputs
+from dytag_dist.store.world import World
+from dytag_dist.training.control import Control
+
+Answers = dict[str, np.ndarray]
+_RECALL_ROWS, _RECALL_PAIRS = 20, 100_000  # by default recall is measured on what the tighter allows
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Node numbers and times, in time order."""
+
+    src: np.ndarray
+    dst: np.ndarray
+    time: np.ndarray
+    unseen: UnseenInputs | None = None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    top: int
+    exclude_linked: bool
+    shortlist: int | None  # None scores every destination
+    recall_rows: int | None
+
+
+@torch.no_grad()
+def predict_job(trained: Trained, rows: Rows, every_class: bool, control: Control) -> Answers:
+    """`score` and `choice` of the likeliest output; with `every_class`, also all `probabilities`."""
+    world, scorer, (src, dst, time) = _start(trained, rows, control)
+    kept = scorer.frozen.shape.outputs if every_class else 1
+    score, choice = torch.empty(len(src), dtype=torch.float64), torch.empty_like(src)
+    probabilities = score.new_empty(len(src), kept)
+    for part in scorer.batches(time, "predict"):
+        # In float32, every logit above 17 would give a score of exactly 1.
+        logits = scorer.logits(src[part], dst[part, None], time[part])[:, 0].double()
+        found = scorer.frozen.task.probabilities(logits)
+        (score[part], choice[part]), probabilities[part] = found.max(1), found[:, :kept]
+    return _collect(world, score=score, choice=choice, probabilities=probabilities)
+
+
+@torch.no_grad()
+def embed_job(trained: Trained, time: np.ndarray, control: Control) -> Answers:
+    """`embedding` of every node, at the one time."""
+    nodes = np.arange(trained.dataset.manifest.nodes)
+    world, scorer, (mine, _, times) = _start(trained, Rows(nodes, nodes, time.repeat(len(nodes))), control)
+    width = scorer.embeddings(torch.zeros(1, dtype=torch.int64), torch.tensor(time)).shape[1]
+    embeddings = torch.empty(len(mine), width)
+    for part in scorer.batches(times, "embed"):
+        embeddings[part] = scorer.embeddings(mine[part], times[part])
+    return _collect(world, embedding=embeddings)
+
+
+@torch.no_grad()
+def recommend_job(trained: Trained, rows: Rows, ranking: Ranking, control: Control) -> Answers:
+    """[rows, top] `dst` and `score`, which is -1 in an empty slot; and the shortlist's `recall` counts."""
+    world, scorer, (src, _, time) = _start(trained, rows, control)
+    pool = _destinations(scorer.frozen)
+    top = min(ranking.top, len(pool))
+    size = len(pool) if embeds_alone(scorer.model) else max(top, ranking.shortlist or len(pool))
+    ranker = Ranker(scorer, pool, top, exclude_linked=ranking.exclude_linked)
+    checked = _recall_sample(len(rows.src), len(pool), ranking)[world.share(len(rows.src))]
+    logits, places, recall = torch.empty(len(src), top), src.new_empty(len(src), top), []
+    for part in _groups(time, scorer.progress.advance):
+        sources, moment = src[part], time[part][:1]
+        best = (
+            ranker.shortlisted(sources, moment, size) if size < len(pool) else ranker.exact(sources, moment)
+        )
+        logits[part], places[part] = best.scores, best.places
+        if size < len(pool) and (sample := checked[part]).any():
+            found = Best(best.scores[sample], best.places[sample])
+            recall.append((*recalled(found, ranker.exact(sources[sample], moment)), int(sample.sum())))
+    counts = torch.tensor(recall, dtype=torch.int64).view(-1, 3)
+    scores = scorer.frozen.task.probabilities(logits.double()).masked_fill_(logits == -torch.inf, -1)
+    return _collect(world, dst=pool[places], score=scores, recall=counts)
+
+
+def _start(trained: Trained, rows: Rows, control: Control) -> tuple[World, Scorer, list[Tensor]]:
+    world = World.join(trained.config.cluster.device)
+    scorer = Scorer(
+        Frozen(trained, World(world.device), rows.unseen), Progress(control, speaks=not world.rank)
+    )
+    # On every worker, or those with early rows would wait out the last one's replay in a collective.
+    scorer.prepare(torch.tensor(rows.time[-1:]))
+    share = world.share(len(rows.time))
+    return world, scorer, [torch.tensor(column[share]) for column in (rows.src, rows.dst, rows.time)]
+
+
+def _collect(world: World, **answers: Tensor) -> Answers:
+    """All workers' rows on rank 0, and none elsewhere."""
+    for name, rows in answers.items() if world.size > 1 else ():
+        counts, nothing = world.gather(len(rows)), [0] * world.size
+        answers[name] = world.exchange(rows, [len(rows), *nothing[1:]], nothing if world.rank else counts)
+    return {name: rows.numpy() for name, rows in answers.items()}
+
+
+def _groups(time: Tensor, advance: Callable[[str, int, int], None]) -> Iterator[slice]:
+    """Of rows with one time."""
+    changes = 1 + np.flatnonzero(np.diff(time.numpy()))
+    edges = np.union1d(np.arange(0, len(time), SOURCES_AT_ONCE), changes).tolist()
+    for done, (start, stop) in enumerate(pairwise([*edges, len(time)]), 1):
+        yield slice(start, stop)
+        advance("recommend", done, len(edges))
+
+
+def _destinations(frozen: Frozen) -> Tensor:
+    def build(folder: Path) -> None:
+        np.save(folder / "nodes.npy", distinct_nodes(frozen.graph.dst))
+
+    key = {"kind": "destinations", "graph": frozen.graph.fingerprint}
+    return torch.from_numpy(frozen.cache.arrays(key, build)["nodes"])
+
+
+def _recall_sample(rows: int, destinations: int, ranking: Ranking) -> Tensor:
+    count = ranking.recall_rows
+    if count is None:
+        count = max(1, min(_RECALL_ROWS, _RECALL_PAIRS // destinations))
+    return keyed_integers(torch.arange(rows)).argsort().argsort() < count

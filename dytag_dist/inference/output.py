@@ -1,0 +1,86 @@
+"""Answers as a file: CSV, Parquet or JSON Lines, whole or absent."""
+
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from dytag_dist.data.dataset import as_matrix
+from dytag_dist.errors import ConfigError
+from dytag_dist.storage import Location
+
+_FORMULA, _PLAIN_NUMBER = r"^([\t\r]|\s*[=+\-@])", r"^-\d+(\.\d+)?$"
+_ROWS_AT_ONCE = 10_000
+
+
+class OutputFile:
+    """Made before the work begins, so that a bad name or an unreachable store costs no time."""
+
+    def __init__(self, url: str | Path, queries: object = None) -> None:
+        self.location = location = Location(url)
+        self._suffix = PurePosixPath(location.name).suffix.lower()
+        if self._suffix not in _WRITERS:
+            raise ConfigError(f"{location} must end in {', '.join(_WRITERS)}, which chooses the format")
+        if location.exists() and location.names():
+            raise ConfigError(f"{location} is a folder; name a file for the answers")
+        if isinstance(queries, str | Path) and _resolved(Location(queries)) == _resolved(location):
+            raise ConfigError(f"{location} holds the queries; name another file for the answers")
+
+    def write(self, table: pa.Table) -> None:
+        content = io.BytesIO()
+        _WRITERS[self._suffix](table, content)
+        self.location.write_bytes(content.getvalue())
+
+
+def _resolved(location: Location) -> Path | str:
+    return Path(location.url).resolve() if location.is_local else location.url
+
+
+def _write_csv(table: pa.Table, file: IO[bytes]) -> None:
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_fixed_size_list(column.type):
+            columns |= {f"{name}_{slot}": values for slot, values in enumerate(as_matrix(column).T)}
+        elif pa.types.is_primitive(column.type):
+            columns[name] = column
+        else:
+            columns[name] = _defused(column.cast(pa.string()))
+    pyarrow.csv.write_csv(pa.table(columns), file)
+
+
+def _defused(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A spreadsheet runs text that looks like a formula, quoted or not, unless an apostrophe leads."""
+    runs = pc.and_not(
+        pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _PLAIN_NUMBER)
+    )
+    return pc.if_else(runs, pc.binary_join_element_wise("'", texts, ""), texts)
+
+
+def _write_parquet(table: pa.Table, file: IO[bytes]) -> None:
+    # Looking for repeats among floats costs more than the rest of the writing.
+    repeating = [field.name for field in table.schema if not pa.types.is_nested(field.type)]
+    pyarrow.parquet.write_table(table, file, use_dictionary=repeating)
+
+
+def _write_json_lines(table: pa.Table, file: IO[bytes]) -> None:
+    encode = json.JSONEncoder(ensure_ascii=False, default=_as_text).encode
+    for batch in table.to_batches(_ROWS_AT_ONCE):
+        file.write("".join(f"{encode(row)}\n" for row in batch.to_pylist()).encode())
+
+
+def _as_text(value: Any) -> str:
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
+_WRITERS: dict[str, Callable[[pa.Table, IO[bytes]], None]] = {
+    ".csv": _write_csv,
+    ".parquet": _write_parquet,
+    ".jsonl": _write_json_lines,
+    ".ndjson": _write_json_lines,
+}

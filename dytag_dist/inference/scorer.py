@@ -1,0 +1,91 @@
+"""A frozen model that answers for any nodes at any times, from what was known before those times."""
+
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dytag_dist.errors import Preempted, RunError
+from dytag_dist.graph.queries import Queries
+from dytag_dist.inference.replay import Replay
+from dytag_dist.inference.trained import Frozen
+from dytag_dist.models.base import Output
+from dytag_dist.store.view import GraphView
+from dytag_dist.training.control import Control
+from dytag_dist.training.feed import to_device
+
+_EVALUATION_EPOCH = -1
+_SECONDS_BETWEEN_MESSAGES = 0.25
+
+
+class Progress:
+    """Unlike a `Pacer` it asks no other worker, since each goes through its own rows."""
+
+    def __init__(self, control: Control, *, speaks: bool) -> None:
+        self.control, self.speaks, self._last_message = control, speaks, 0.0
+
+    def advance(self, stage: str, done: int, total: int) -> None:
+        if self.control.should_stop():
+            raise Preempted("stopped on request; nothing was written")
+        if self.speaks and time.monotonic() - self._last_message > _SECONDS_BETWEEN_MESSAGES:
+            self._last_message = time.monotonic()
+            self.control.emit({"kind": "progress", "stage": stage, "done": done, "total": total, "note": ""})
+
+
+class Scorer:
+    """Asking changes no state. It is fastest in time order."""
+
+    def __init__(self, frozen: Frozen, progress: Progress) -> None:
+        self.frozen, self.progress, self.model, self.stream = frozen, progress, frozen.model, frozen.stream
+        self.batch_size = frozen.config.eval.batch_size
+        self.replay = Replay(frozen, progress.advance) if self.model.state else None
+
+    def batches(self, times: Tensor, stage: str) -> Iterator[slice]:
+        """Of rows in time order. None crosses a window."""
+        edges = np.arange(0, len(times), self.batch_size)
+        if self.replay:
+            edges = np.union1d(edges, 1 + np.flatnonzero(np.diff(self._windows(times))))
+        for done, (start, stop) in enumerate(pairwise([*edges.tolist(), len(times)]), 1):
+            yield slice(start, stop)
+            self.progress.advance(stage, done, len(edges))
+
+    def prepare(self, time: Tensor) -> None:
+        """Makes the snapshots that a query at that time needs."""
+        if self.replay:
+            self.replay.store_until(int(self._windows(time)[0]))
+
+    def logits(self, src: Tensor, candidates: Tensor, times: Tensor) -> Tensor:
+        """[rows, candidates, outputs], on the host."""
+        logits = self._run(Queries.of(src, candidates, times)).logits
+        assert logits is not None
+        return logits.cpu()
+
+    def embeddings(self, nodes: Tensor, times: Tensor) -> Tensor:
+        """[nodes, dim], on the device."""
+        queries = Queries.of(nodes, nodes[:, None], times)
+        embeddings = self._run(queries).embeddings
+        if embeddings is None:
+            name = self.frozen.config.model.name
+            raise RunError(f"{name} scores each pair jointly, and has no embedding of a node alone")
+        return embeddings[queries.src.queries[:, 0].to(embeddings.device)]
+
+    @torch.no_grad()
+    def _run(self, queries: Queries) -> Output:
+        """All of `queries` lie in one window."""
+        frozen, device = self.frozen, self.frozen.world.device
+        if self.replay:
+            self.replay.seek(int(self._windows(queries.times[:1])[0]))
+        seed = (frozen.config.train.seed, _EVALUATION_EPOCH)
+        view = GraphView(self.stream, frozen.node_table, frozen.event_table, seed)
+        planned = (queries, self.model.plan(view, queries))
+        view.prefetch()
+        planned = planned if device.type == "cpu" else to_device(planned, device)
+        view.complete(self.replay.memory if self.replay else None)
+        return self.model(*planned)
+
+    def _windows(self, times: Tensor) -> np.ndarray:
+        assert self.replay is not None
+        return self.replay.window_of(self.stream.cuts(times).numpy())

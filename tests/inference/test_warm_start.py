@@ -1,0 +1,44 @@
+import shutil
+
+import pytest
+import torch
+
+import dytag_dist as dytag
+from dytag_dist.errors import ConfigError, RunError
+from dytag_dist.training.checkpoints import Checkpoints
+from dytag_dist.training.run_folder import RunFolder
+from tests.support.inference import best_weights, events_frame, short_run
+
+BARELY = {"train.max_steps": 1, "train.lr": 1e-9, "train.seed": 5, "eval.enabled": False}
+
+
+def time_scale(run):
+    scale = Checkpoints(RunFolder(run.path).checkpoints).newest().shape.time
+    return scale.unit, scale.span
+
+
+def test_a_run_starts_from_anothers_weights_and_time_scale_and_then_stands_alone(dataset, tmp_path):
+    copy = shutil.copytree(dataset, tmp_path / "dataset")
+    first = short_run(copy, tmp_path / "first", "tgn", {"task.name": "edge_classification"})
+    later = events_frame(120, nodes=30, seed=1, since=5000).replace({"kind": {"odd": "third"}})
+    dytag.import_dataset(later, copy, append=True)
+    assert set(first.predict(later)["label"]) <= {"even", "odd"}
+    settings = {**BARELY, "train.init_from": first.path, "run.dir": str(tmp_path / "second")}
+    second = dytag.train(settings)
+    assert second.config.model == first.config.model and second.config.data.version == 2
+    assert time_scale(second) == time_scale(first)
+    weights = best_weights(second)
+    assert len(weights["decoder.output.bias"]) == 3
+    for name, value in best_weights(first).items():
+        torch.testing.assert_close(weights[name][: len(value)], value)
+    shutil.rmtree(first.path)
+    resumed = dytag.train(settings, {"train.max_steps": 2})
+    assert resumed.metrics["resumed_from_step"] == 1 and resumed.evaluate()["test"]
+
+
+def test_weights_that_do_not_fit_are_refused(run_of, tmp_path):
+    settings = {**BARELY, "train.init_from": run_of("tgn").path, "run.dir": str(tmp_path)}
+    with pytest.raises(ConfigError, match=r"model\.name=tgn"):
+        dytag.train(settings, {"model.name": "jodie"})
+    with pytest.raises(RunError, match="do not fit"):
+        dytag.train(settings, {"model.dim": 16})
