@@ -32,6 +32,13 @@ class TemporalIndex:
         slots = first + draws % (end - first).clamp(min=1)
         return self._events_at(slots, slots < end)
 
+    def listed(self, owners: Tensor, cuts: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+        """Up to `limit` last events before each cut, owner after owner; and how many each one has."""
+        first, end = self.span(owners, cuts)
+        lengths = (end - first).clamp(max=limit)
+        shifts = (end - lengths.cumsum(0)).repeat_interleave(lengths)
+        return self.keys[shifts + torch.arange(len(shifts), device=owners.device)] % self.stride, lengths
+
     def _events_at(self, slots: Tensor, real: Tensor) -> Tensor:
         return torch.where(real, self.keys[slots * real] % self.stride, -1)
 

@@ -13,6 +13,7 @@ from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.index import TemporalIndex, node_keys
+from dytag_dist.graph.pairs import PairHistory, PairIndex
 from dytag_dist.graph.timescale import TimeScale
 
 
@@ -35,6 +36,7 @@ class Stream:
     time: Tensor
     index: TemporalIndex
     scale: TimeScale
+    pairs: PairIndex | None = None
 
     @classmethod
     def of(cls, graph: GraphArrays, scale: TimeScale, cache: MachineCache) -> Self:
@@ -44,7 +46,9 @@ class Stream:
         keys = cache.arrays({"kind": "index", "graph": graph.fingerprint}, build)["keys"]
         tensor: Callable[[np.ndarray], Tensor] = torch.from_numpy
         index = TemporalIndex(tensor(keys), graph.events)
-        return cls(tensor(graph.src), tensor(graph.dst), tensor(graph.time), index, scale)
+        return cls(
+            tensor(graph.src), tensor(graph.dst), tensor(graph.time), index, scale, PairIndex(graph, cache)
+        )
 
     def cuts(self, times: Tensor) -> Tensor:
         """How many events are strictly earlier than each time."""
@@ -58,6 +62,31 @@ class Stream:
         cuts = self.cuts(times)
         draws = keyed_integers(keyed_integers(*keys, nodes, cuts)[:, None], torch.arange(count))
         return self._history(nodes, times, self.index.drawn(nodes, cuts, draws))
+
+    def recent(
+        self, nodes: Tensor, times: Tensor, count: int, rate: float, horizon: int, *keys: int | Tensor
+    ) -> History:
+        """As `uniform`, but among the last `horizon` events, each with weight exp(-`rate` · its gap)."""
+        cuts = self.cuts(times)
+        events = self.index.latest(nodes, cuts, horizon)
+        then = self.time[events]
+        behind = self.scale.gaps(then[:, :1], then).double()  # the newest, or every weight could underflow
+        totals = torch.where(events >= 0, (-rate * behind).exp(), 0).cumsum(1)
+        draws = keyed_integers(keyed_integers(*keys, nodes, cuts)[:, None], torch.arange(count))
+        slots = torch.searchsorted(totals, draws.double() / 2.0**63 * totals[:, -1:])
+        return self._history(nodes, times, events.gather(1, slots))
+
+    def neighbors(self, nodes: Tensor, times: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+        """The other ends of up to `limit` last events, node after node; and where each node's begin."""
+        events, lengths = self.index.listed(nodes, self.cuts(times), limit)
+        others = self.src[events] + self.dst[events] - nodes.repeat_interleave(lengths)
+        return others, lengths.cumsum(0) - lengths
+
+    def pair_history(self, src: Tensor, dst: Tensor, times: Tensor, count: int) -> PairHistory:
+        assert self.pairs is not None
+        counts, events = self.pairs.before(src, dst, self.cuts(times), count)
+        then = torch.where(events >= 0, self.time[events], times[:, None])
+        return PairHistory(counts, events, self.scale.gaps(times[:, None], then), events >= 0)
 
     def _history(self, nodes: Tensor, times: Tensor, events: Tensor) -> History:
         mask = events >= 0

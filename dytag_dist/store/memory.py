@@ -33,7 +33,9 @@ class StateLayout:
     memory: int  # floats a node
     message: int  # floats a pending message, beside its event's features
     record: int = 0  # floats an event
-    aggregation: Literal["last", "mean"] = "last"
+    aggregation: Literal["last", "mean", "sum"] = "last"  # a sum has no event features
+    # For a sum: the rate at which each equal part of a message fades, until the node's newest is written.
+    fading: tuple[float, ...] = (0.0,)
 
     def row_width(self, event_width: int) -> int:
         # The last message only refers to its event's features; a mean has to hold them.
@@ -107,6 +109,8 @@ class NodeMemory:
         )
         if self.layout.aggregation == "mean":
             event = Rows(torch.arange(len(rows), device=rows.device), features)
+        elif self.layout.aggregation == "sum":
+            event = Rows(last_event[:0])
         else:
             event = self.features.read(last_event[written])
         slots = torch.where(written, written.cumsum(0) - 1, len(rows))
@@ -194,17 +198,25 @@ class NodeMemory:
         return self._one_per_node(torch.cat(keys), torch.cat(rows))
 
     def _one_per_node(self, keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each node's newest write; for a mean, with the sum and the count of all its messages."""
+        """Each node's newest write; for a mean or a sum, with the sum and the count of its messages."""
         by_age = keys[:, _ORDER].argsort()
         nodes, slots = keys[by_age, _NODE].unique(return_inverse=True)
         newest = by_age[torch.zeros_like(nodes).scatter_reduce_(0, slots, torch.arange(len(keys)), "amax")]
         kept_keys, kept = keys[newest], rows.index_select(0, newest.to(rows.device))
-        if self.layout.aggregation == "mean":
+        if self.layout.aggregation != "last":
             slots = slots[by_age.argsort()]
             kept_keys[:, _COUNT] = torch.zeros_like(nodes).index_add_(0, slots, keys[:, _COUNT])
             messages = slice(self.layout.memory, None)
-            kept[:, messages].zero_().index_add_(0, slots.to(rows.device), rows[:, messages])
+            faded = self._faded(rows[:, messages], keys[:, _ORDER] // 2, kept_keys[slots, _ORDER] // 2)
+            kept[:, messages].zero_().index_add_(0, slots.to(rows.device), faded)
         return kept_keys, kept
+
+    def _faded(self, messages: Tensor, events: Tensor, until: Tensor) -> Tensor:
+        if not any(self.layout.fading):
+            return messages
+        gaps = self.stream.scale.gaps(self.stream.time[until], self.stream.time[events])
+        weights = (-gaps[:, None] * torch.tensor(self.layout.fading)).exp().to(messages.device)
+        return (messages.unflatten(1, (weights.shape[1], -1)) * weights[..., None]).flatten(1)
 
     @staticmethod
     def _pieces(ids: Tensor, table: ShardedTable) -> tuple[Tensor, ...]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from dytag_dist.graph.pairs import PairHistory
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.stream import History, Stream
 from dytag_dist.store.features import FeatureTable, Rows
@@ -21,6 +22,7 @@ class NodeState:
     own: Tensor = field(init=False)  # [queries] into `nodes`
     neighbors: Tensor = field(init=False)  # [queries, slots] into `nodes`; any node in an empty slot
     age: Tensor = field(init=False)  # [queries] time since the node was last written; 0 if it never was
+    neighbor_ages: Tensor = field(init=False)  # [queries, slots] the same, of the neighbours
 
 
 class GraphView:
@@ -46,6 +48,16 @@ class GraphView:
         """`count` draws from all of each node's history. A node at a time draws the same unless salted."""
         return self.stream.uniform(nodes, times, count, *self._seed, salt)
 
+    def recent(
+        self, nodes: Tensor, times: Tensor, count: int, rate: float, horizon: int, salt: int | Tensor = 0
+    ) -> History:
+        """As `uniform`, but among the last `horizon` events, each with weight exp(-`rate` · its gap)."""
+        return self.stream.recent(nodes, times, count, rate, horizon, *self._seed, salt)
+
+    def pair_history(self, src: Tensor, dst: Tensor, times: Tensor, count: int) -> PairHistory:
+        """How many events went from each source to its destination, and the last `count` of them."""
+        return self.stream.pair_history(src, dst, times, count)
+
     def node_features(self, nodes: Tensor) -> Rows:
         return self._request(self._node_table, nodes)
 
@@ -60,9 +72,9 @@ class GraphView:
         def fill(memory: NodeMemory) -> None:
             state.rows = memory.read(nodes)
             state.own, state.neighbors = slots[:, 0].to(self.device), slots[:, 1:].to(self.device)
-            last = state.rows.last_event[slots[:, 0]]
-            written_at = torch.where(last >= 0, self.stream.time[last], queries.times)
-            state.age = self.stream.scale.gaps(queries.times, written_at).to(self.device)
+            last, now = state.rows.last_event[slots], queries.times[:, None]
+            ages = self.stream.scale.gaps(now, torch.where(last >= 0, self.stream.time[last], now))
+            state.age, state.neighbor_ages = ages[:, 0].to(self.device), ages[:, 1:].to(self.device)
 
         self._state_requests.append(fill)
         return state
