@@ -14,6 +14,7 @@ MODELS = {
     "tgn": "dytag_dist.models.tgn:TGN",
     "jodie": "dytag_dist.models.jodie:JODIE",
     "dyrep": "dytag_dist.models.dyrep:DyRep",
+    "tgat": "dytag_dist.models.tgat:TGAT",
     "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
     "gat": "dytag_dist.models.gat:GAT",
     "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
