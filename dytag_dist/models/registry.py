@@ -15,6 +15,7 @@ MODELS = {
     "jodie": "dytag_dist.models.jodie:JODIE",
     "dyrep": "dytag_dist.models.dyrep:DyRep",
     "tgat": "dytag_dist.models.tgat:TGAT",
+    "cawn": "dytag_dist.models.cawn:CAWN",
     "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
     "gat": "dytag_dist.models.gat:GAT",
     "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
