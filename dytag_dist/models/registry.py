@@ -16,6 +16,7 @@ MODELS = {
     "dyrep": "dytag_dist.models.dyrep:DyRep",
     "tgat": "dytag_dist.models.tgat:TGAT",
     "cawn": "dytag_dist.models.cawn:CAWN",
+    "tcl": "dytag_dist.models.tcl:TCL",
     "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
     "gat": "dytag_dist.models.gat:GAT",
     "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
