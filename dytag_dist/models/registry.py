@@ -17,6 +17,7 @@ MODELS = {
     "tgat": "dytag_dist.models.tgat:TGAT",
     "cawn": "dytag_dist.models.cawn:CAWN",
     "tcl": "dytag_dist.models.tcl:TCL",
+    "graphmixer": "dytag_dist.models.graphmixer:GraphMixer",
     "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
     "gat": "dytag_dist.models.gat:GAT",
     "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
