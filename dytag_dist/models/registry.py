@@ -18,6 +18,7 @@ MODELS = {
     "cawn": "dytag_dist.models.cawn:CAWN",
     "tcl": "dytag_dist.models.tcl:TCL",
     "graphmixer": "dytag_dist.models.graphmixer:GraphMixer",
+    "dygformer": "dytag_dist.models.dygformer:DyGFormer",
     "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
     "gat": "dytag_dist.models.gat:GAT",
     "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
