@@ -19,6 +19,7 @@ MODELS = {
     "tcl": "dytag_dist.models.tcl:TCL",
     "graphmixer": "dytag_dist.models.graphmixer:GraphMixer",
     "dygformer": "dytag_dist.models.dygformer:DyGFormer",
+    "tpnet": "dytag_dist.models.tpnet:TPNet",
     "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
     "gat": "dytag_dist.models.gat:GAT",
     "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
