@@ -20,6 +20,7 @@ MODELS = {
     "graphmixer": "dytag_dist.models.graphmixer:GraphMixer",
     "dygformer": "dytag_dist.models.dygformer:DyGFormer",
     "tpnet": "dytag_dist.models.tpnet:TPNet",
+    "edgebank": "dytag_dist.models.edgebank:EdgeBank",
     "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
     "gat": "dytag_dist.models.gat:GAT",
     "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
