@@ -21,6 +21,7 @@ MODELS = {
     "dygformer": "dytag_dist.models.dygformer:DyGFormer",
     "tpnet": "dytag_dist.models.tpnet:TPNet",
     "edgebank": "dytag_dist.models.edgebank:EdgeBank",
+    "gat_t": "dytag_dist.models.gat_t:GATt",
     "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
     "gat": "dytag_dist.models.gat:GAT",
     "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
