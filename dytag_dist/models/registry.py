@@ -22,6 +22,7 @@ MODELS = {
     "tpnet": "dytag_dist.models.tpnet:TPNet",
     "edgebank": "dytag_dist.models.edgebank:EdgeBank",
     "gat_t": "dytag_dist.models.gat_t:GATt",
+    "graphsage_t": "dytag_dist.models.graphsage_t:GraphSAGEt",
     "lkd4dytag": "dytag_dist.models.lkd4dytag:LKD4DyTAG",
     "gat": "dytag_dist.models.gat:GAT",
     "graphsage": "dytag_dist.models.graphsage:GraphSAGE",
