@@ -45,7 +45,7 @@ class TuneConfig(Section):
     every_steps: PositiveInt | None = Field(None, description="A trial validates this often.")
     max_events: PositiveInt = Field(20_000, description="A trial validates on this many events.")
     prune: bool = Field(True, description="Stop weak trials early.")
-    grace: PositiveInt = Field(1, description="Validations before a trial is first judged.")
+    grace: PositiveInt = Field(3, description="Validations before a trial is first judged.")
     reduction: int = Field(3, ge=2, description="One trial in so many passes each judgement.")
 
     @property

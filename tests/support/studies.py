@@ -15,7 +15,7 @@ def study_config(dataset, folder, changes=None, space=None):
         "model": {"dim": 8, "token_dim": 4, "hidden": 8, "time_dim": 4, "neighbors": 4, "dropout": 0.0},
         "train": {"epochs": 4, "patience": 4, "batch_size": 64, "precision": "fp32"},
         "cluster.device": "cpu",
-        "tune": {"space": {"train.lr": RATES} if space is None else space, "sampler": "grid"},
+        "tune": {"space": {"train.lr": RATES} if space is None else space, "sampler": "grid", "grace": 1},
     }
     return with_changes(with_changes(Config(), settings), changes or {})
 

@@ -159,7 +159,7 @@ class _Pool:
         if idle > max(limit, FIRST_NOTICE_S):
             raise ClusterError(f"no room within cluster.max_wait={limit:g} s for {self._shortage()}")
         if idle > self._next_notice:
-            logger.info("Waiting up to %.0f s for room for %s", limit - idle, self._shortage())
+            logger.info("No job has started for %.0f s; each needs %s", idle, self._shortage())
             self._next_notice += NOTICE_INTERVAL_S
         return self._jobs.should_stop()
 
