@@ -12,7 +12,7 @@ from torch import Tensor
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.splits import distinct_nodes
 from dytag_dist.inference.best import Best
-from dytag_dist.inference.ranking import SOURCES_AT_ONCE, Ranker, embeds_alone, recalled
+from dytag_dist.inference.ranking import SOURCES_AT_ONCE, Ranker, recalled
 from dytag_dist.inference.scorer import Progress, Scorer
 from dytag_dist.inference.trained import Frozen, Trained
 from dytag_dist.inference.unseen import UnseenInputs
@@ -74,7 +74,7 @@ def recommend_job(trained: Trained, rows: Rows, ranking: Ranking, control: Contr
     world, scorer, (src, _, time) = _start(trained, rows, control)
     pool = _destinations(scorer.frozen)
     top = min(ranking.top, len(pool))
-    size = len(pool) if embeds_alone(scorer.model) else max(top, ranking.shortlist or len(pool))
+    size = len(pool) if scorer.decoder else max(top, ranking.shortlist or len(pool))
     ranker = Ranker(scorer, pool, top, exclude_linked=ranking.exclude_linked)
     checked = _recall_sample(len(rows.src), len(pool), ranking)[world.share(len(rows.src))]
     logits, places, recall = torch.empty(len(src), top), src.new_empty(len(src), top), []

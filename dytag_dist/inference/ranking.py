@@ -9,17 +9,11 @@ from torch import Tensor
 from dytag_dist.inference.best import Best
 from dytag_dist.inference.scorer import Scorer
 from dytag_dist.inference.shortlist import promise
-from dytag_dist.models.base import Model, NodeModel
 from dytag_dist.models.layers.decoder import PairDecoder
 
 SOURCES_AT_ONCE = 4096
 _SCORES_AT_ONCE = 1 << 22
 _CPU_TILE, _DEVICE_TILE = 1 << 17, 1 << 25  # floats of the decoder's hidden layer; a CPU's stay in its cache
-
-
-def embeds_alone(model: Model) -> bool:
-    """Whether a pair's score follows from two embeddings, each of which serves all pairs."""
-    return type(model).forward is NodeModel.forward and type(model.decoder) is PairDecoder
 
 
 class Ranker:
@@ -31,7 +25,7 @@ class Ranker:
     def exact(self, sources: Tensor, time: Tensor) -> Best:
         """Scores every destination, a block at a time."""
         scorer, (rows, linked) = self.scorer, self._linked(sources, time)
-        score = self._from_embeddings(sources, time) if embeds_alone(scorer.model) else None
+        score = self._from_embeddings(sources, time) if scorer.decoder else None
         best = Best(torch.empty(len(sources), 0), torch.empty(len(sources), 0, dtype=torch.int64))
         size = max(1, min(scorer.batch_size, _SCORES_AT_ONCE // len(sources)))
         blocks = torch.arange(len(self.pool)).split(size)
@@ -67,12 +61,11 @@ class Ranker:
         return torch.cat(scores).view(candidates.shape).float()
 
     def _from_embeddings(self, sources: Tensor, time: Tensor) -> Callable[[Tensor], Tensor]:
-        scorer, decoder = self.scorer, self.scorer.model.decoder
-        assert isinstance(decoder, PairDecoder)
+        scorer, decoder = self.scorer, self.scorer.decoder
+        assert decoder is not None
 
         def embed(nodes: Tensor) -> Tensor:
-            parts = nodes.split(scorer.batch_size)
-            return torch.cat([scorer.embeddings(part, time.expand(len(part))) for part in parts])
+            return scorer.embeddings(nodes, time.expand(len(nodes)))
 
         score = partial(_all_pairs, decoder, decoder.source(embed(sources)))
         return lambda nodes: score(decoder.destination(embed(nodes)))

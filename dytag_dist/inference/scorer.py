@@ -12,13 +12,15 @@ from dytag_dist.errors import Preempted, RunError
 from dytag_dist.graph.queries import Queries
 from dytag_dist.inference.replay import Replay
 from dytag_dist.inference.trained import Frozen
-from dytag_dist.models.base import Output
+from dytag_dist.models.base import Model, NodeModel, Output
+from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.view import GraphView
 from dytag_dist.training.control import Control
 from dytag_dist.training.feed import to_device
 
 _EVALUATION_EPOCH = -1
 _SECONDS_BETWEEN_MESSAGES = 0.25
+_SHARING_BATCHES = 32  # so many embed a (node, time) once between them
 
 
 class Progress:
@@ -41,11 +43,12 @@ class Scorer:
     def __init__(self, frozen: Frozen, progress: Progress) -> None:
         self.frozen, self.progress, self.model, self.stream = frozen, progress, frozen.model, frozen.stream
         self.batch_size = frozen.config.eval.batch_size
+        self.decoder = _separate_decoder(self.model)
         self.replay = Replay(frozen, progress.advance) if self.model.state else None
 
     def batches(self, times: Tensor, stage: str) -> Iterator[slice]:
         """Of rows in time order. None crosses a window."""
-        edges = np.arange(0, len(times), self.batch_size)
+        edges = np.arange(0, len(times), self.batch_size * (_SHARING_BATCHES if self.decoder else 1))
         if self.replay:
             edges = np.union1d(edges, 1 + np.flatnonzero(np.diff(self._windows(times))))
         for done, (start, stop) in enumerate(pairwise([*edges.tolist(), len(times)]), 1):
@@ -59,12 +62,20 @@ class Scorer:
 
     def logits(self, src: Tensor, candidates: Tensor, times: Tensor) -> Tensor:
         """[rows, candidates, outputs], on the host."""
-        logits = self._run(Queries.of(src, candidates, times)).logits
+        queries = Queries.of(src, candidates, times)
+        if self.decoder:
+            embeddings = self.embeddings(queries.nodes, queries.times)
+            return self.decoder(embeddings, to_device(queries, embeddings.device)).cpu()
+        logits = self._run(queries).logits
         assert logits is not None
         return logits.cpu()
 
     def embeddings(self, nodes: Tensor, times: Tensor) -> Tensor:
         """[nodes, dim], on the device."""
+        parts = zip(nodes.split(self.batch_size), times.split(self.batch_size), strict=True)
+        return torch.cat([self._embed(*part) for part in parts])
+
+    def _embed(self, nodes: Tensor, times: Tensor) -> Tensor:
         queries = Queries.of(nodes, nodes[:, None], times)
         embeddings = self._run(queries).embeddings
         if embeddings is None:
@@ -89,3 +100,10 @@ class Scorer:
     def _windows(self, times: Tensor) -> np.ndarray:
         assert self.replay is not None
         return self.replay.window_of(self.stream.cuts(times).numpy())
+
+
+def _separate_decoder(model: Model) -> PairDecoder | None:
+    """If a pair's score follows from two embeddings, each of which serves all pairs."""
+    if isinstance(model, NodeModel) and type(model).forward is NodeModel.forward:
+        return model.decoder if type(model.decoder) is PairDecoder else None
+    return None

@@ -75,6 +75,8 @@ def test_an_append_changes_only_later_scores(model, run_of, events, continuation
         dytag.load_run(run.path, {"data.path": path}).predict(queries)["score"]
         for path in (run.config.data.path, *copies)
     )
+    if model == "tpnet":  # a node's random vector follows from its number, which an append first gives it
+        so_far &= queries[["src", "dst"]].isin({*events["src"], *events["dst"]}).all(axis=1)
     for scores in after:
         assert_close(scores[so_far], before[so_far])
     if not model_class(model).static:
