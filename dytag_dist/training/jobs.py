@@ -41,7 +41,8 @@ def train_job(
     peak = PeakMemory(world.device)
     if resumed:
         require_same_data(resumed, workspace)
-    trainer = Trainer(workspace, run, pacer, resumed, encoder and _encoder_weights(encoder, workspace))
+    start = _encoder_weights(encoder, workspace) if encoder else None
+    trainer = Trainer(workspace, run, pacer, resumed, start)
     with closing(trainer.strategy):
         if world.rank == 0:
             run.begin(config)
@@ -123,9 +124,8 @@ def _encoder_checkpoint(config: Config, control: Control, claim: Claim | None) -
     run = RunFolder(str(encoder.run.dir))
     if has_begun(run):
         require_resumable(encoder, run)
-    metrics = train_job(
-        encoder, EncoderControl(control), claim, measure=False
-    )  # a finished one takes no step
+    # A finished one takes no further step.
+    metrics = train_job(encoder, EncoderControl(control), claim, measure=False)
     return open_checkpoint(run, metrics["best_step"])
 
 

@@ -187,9 +187,10 @@ class Trainer:
         metrics = evaluator.measure("validation", memory, settings.max_events, selecting=True)
         part, _, measure = str(settings.metric).partition(".")
         if measure not in metrics[part]:
-            raise DataError(
-                f"eval.metric is {settings.metric}, but validation has no {part} events to measure it on"
-            )
+            lack = f"no {part} events"
+            if metrics[part].get("ranked_events", metrics[part]["events"]):
+                lack = f"only one class among the {part} events"
+            raise DataError(f"eval.metric is {settings.metric}, but validation has {lack} to measure it on")
         epoch = progress.epoch + progress.epoch_step / self.course.steps
         entry = {"step": progress.step, "epoch": epoch, "value": metrics[part][measure], "metrics": metrics}
         progress.validations.append(entry)

@@ -6,7 +6,7 @@ import torch
 
 from dytag_dist.api.training import evaluate
 from dytag_dist.config import Config, load_config, with_changes
-from dytag_dist.errors import ConfigError, RunError
+from dytag_dist.errors import ConfigError, DataError, RunError
 from dytag_dist.graph.batches import EventBatch
 from dytag_dist.training.checkpoints import Checkpoints
 from dytag_dist.training.feed import Feed
@@ -97,6 +97,12 @@ def test_auc_keeps_the_order_of_confident_scores(small_dataset, tmp_path):
     task, events = workspace.task, torch.arange(200, 240)
     logits = torch.stack([torch.full((40,), 25.0), task.labels[events] / 10], dim=1)[:, None]
     assert task.metrics(events, task.outcomes(logits))["transductive"]["auc"] == 1
+
+
+def test_a_validation_period_of_one_class_is_named_as_the_cause(write_labelled, tmp_path):
+    dataset = write_labelled(lambda src, dst: src % 3 * (np.arange(300) < 200))
+    with pytest.raises(DataError, match="only one class among the transductive events"):
+        train(tiny_config(dataset, tmp_path / "run", "jodie", NODES | {"train.batch_size": 100}))
 
 
 def test_its_keys_are_refused_by_other_tasks(small_dataset, tmp_path):
