@@ -25,7 +25,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 # oneDNN keeps a kernel for each shape, and every batch has new ones. Left between freed tensors they break up
 # the heap, which then grows to several times what a step needs. It reads this at its first use, which may be
 # the text encoder's. With bf16 it also does the products, whose kernels cost too much to drop.
-if not torch.cpu._is_avx512_bf16_supported():
+if not has_fast_bf16(torch.device("cpu")):
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "1")
 
 

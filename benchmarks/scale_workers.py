@@ -1,0 +1,157 @@
+"""What the workers of `benchmarks.scale` measure. Every function is a collective."""
+
+import gc
+import os
+import resource
+import shutil
+import signal
+import time
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from dytag_dist.config import Config
+from dytag_dist.errors import Preempted
+from dytag_dist.store.features import FeatureTable
+from dytag_dist.store.world import World
+from dytag_dist.training.control import Control
+from dytag_dist.training.feed import Feed
+from dytag_dist.training.jobs import train_job
+from dytag_dist.training.loop import Trainer
+from dytag_dist.training.pacing import Pacer
+from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.workspace import Workspace
+
+WARM_UP_STEPS = 2
+UNSAVED_RECORDS = 1_000_000
+
+Figures = dict[str, Any]
+
+
+def peak(config: Config, _: Control) -> Figures:
+    """An ordinary run, with its last checkpoint."""
+    measured = train_job(config, Control())["peak_memory_bytes"]
+    _clear(config, World.join())
+    return {"measured": measured}
+
+
+def steps(config: Config, _: Control) -> Figures:
+    """The same steps twice: with the vectors on disk only, and again once they have been read."""
+    trainer = _mid_stream(config, Control())
+    workspace, world = trainer.workspace, trainer.world
+    world.gather(None)
+    for file in workspace.cache.root.glob("*/vectors.npy"):
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    cold = _timed_steps(trainer)
+    _fill(trainer)
+    warm = _timed_steps(trainer)
+    weights = sum(value.nbytes for value in workspace.model.parameters() if value.requires_grad)
+    return {"cold": cold, "warm": warm, "gradient_bytes": weights}
+
+
+def sigterm(config: Config, control: Control) -> Figures:
+    """From the signal to a worker until the checkpoint is whole. It leaves the workers stopped."""
+    signalled: list[tuple[float, float]] = []
+
+    class Signalling(Control):
+        def should_stop(self) -> bool:
+            stop = control.should_stop()
+            if trainer.progress.step == WARM_UP_STEPS:  # just after asking, which is the worst moment
+                signalled.append((time.perf_counter(), time.process_time()))
+                if trainer.world.rank == 0:
+                    os.kill(os.getpid(), signal.SIGTERM)
+            return stop
+
+    trainer = _mid_stream(config, Signalling())
+    world, memory = trainer.world, trainer.memory
+    assert memory is not None
+    memory.recorded = range(max(0, memory.window - UNSAVED_RECORDS), memory.window)
+    first, last = (event // world.size for event in (memory.recorded.start, memory.recorded.stop))
+    memory.records.shard[first:last] = torch.rand(memory.records.shard.shape[1])
+    memory.rows.shard[:] = torch.rand(memory.rows.shard.shape[1])
+    records = len(memory.recorded)
+    os.sync()
+    with suppress(Preempted):
+        trainer.fit()
+    seconds, cpu = time.perf_counter() - signalled[0][0], time.process_time() - signalled[0][1]
+    files = Path(str(config.run.dir)).glob("checkpoints/**/*.safetensors")
+    figures = {
+        "seconds": max(world.gather(seconds)),
+        "cpu_seconds": sum(world.gather(cpu)),
+        "bytes": sum(file.stat().st_size for file in files),
+        "written_nodes": sum(world.gather(int(memory.clock.shard.count_nonzero()))),
+        "nodes": trainer.workspace.graph.nodes,
+        "records": records,
+    }
+    _clear(config, world)
+    return figures
+
+
+def _mid_stream(config: Config, control: Control) -> Trainer:
+    gc.collect()
+    workspace = Workspace(config, World.join(), training=True)
+    trainer = Trainer(workspace, RunFolder(str(config.run.dir)), Pacer(control, workspace.world), None)
+    _fill(trainer)
+    return trainer
+
+
+def _fill(trainer: Trainer) -> None:
+    """Marks each node's last earlier event as written, so that steps read as much as after a whole pass."""
+    trainer.progress.epoch_step = 0
+    if memory := trainer.memory:
+        start = next(trainer.course.batches(0, 0)).window
+        nodes = memory.clock.owned(0, trainer.workspace.graph.nodes)
+        memory.clock.put(nodes, memory.stream.index.latest(nodes, torch.full_like(nodes, start), 1) + 1)
+        memory.window, memory.staged = start, []
+
+
+def _timed_steps(trainer: Trainer) -> Figures:
+    workspace, world, count = trainer.workspace, trainer.world, trainer.config.train.max_steps or 0
+    candidates = partial(workspace.task.training_candidates, epoch=0)
+    batches = Feed(workspace, workspace.train_stream, world, candidates, 0).over(trainer.course.batches(0, 0))
+    counts = {"feature_bytes": 0, "exchanges": 0}
+    fetch, exchange = FeatureTable.fetch, World.exchange
+
+    def counted_fetch(table: FeatureTable, rows: torch.Tensor) -> torch.Tensor:
+        counts["feature_bytes"] += len(rows) * table.vectors[0].nbytes
+        return fetch(table, rows)
+
+    def counted_exchange(*arguments: Any) -> torch.Tensor:
+        counts["exchanges"] += 1
+        return exchange(*arguments)
+
+    def readings() -> Figures:
+        return counts | {
+            "seconds": time.perf_counter(),
+            "cpu_seconds": time.process_time(),
+            "disk_bytes": 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock,
+            "sent_bytes": world.traffic.sent,
+            "events": trainer.progress.events,
+            "steps": trainer.progress.step,
+        }
+
+    with (
+        patch.object(FeatureTable, "fetch", counted_fetch),
+        patch.object(World, "exchange", counted_exchange),
+    ):
+        for inputs in islice(batches, WARM_UP_STEPS):
+            trainer.step(inputs)
+        before = readings()
+        for inputs in islice(batches, count):
+            trainer.step(inputs)
+        each = world.gather({name: value - before[name] for name, value in readings().items()})
+    shared = ("seconds", "events", "steps", "exchanges")
+    return {name: (max if name in shared else sum)(one[name] for one in each) for name in before}
+
+
+def _clear(config: Config, world: World) -> None:
+    world.gather(None)
+    if world.rank == 0:
+        shutil.rmtree(str(config.run.dir), ignore_errors=True)
+    gc.collect()
