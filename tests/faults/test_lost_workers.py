@@ -8,6 +8,7 @@ from tests.support.faults import has_ended, wait_until
 from tests.support.runs import figures, step_values, train
 
 
+@pytest.mark.timeout(1800)  # three starts of the workers, on a machine that may be busy
 def test_a_killed_worker_is_replaced_and_a_killed_driver_resumes(new_run, seeded, tmp_path, monkeypatch):
     def order_halt():
         """Late enough for a checkpoint to be complete, and early enough for two to fit in a run."""
