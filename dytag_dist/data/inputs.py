@@ -13,6 +13,7 @@ from dytag_dist.data.manifest import Shard, Table
 from dytag_dist.data.vectors import Encoding, Kind, unit_rms, used_texts
 
 BLOCK_VALUES = 1 << 19  # converted at a time, to stay in the processor's cache
+SCALER_VALUES = 1 << 22  # the most from which the features' centre and spread are taken
 READY_TABLES: dict[Kind, Table] = {"nodes": "node_vectors", "events": "event_vectors"}
 
 
@@ -95,7 +96,7 @@ class Inputs:
         for_each_shard(shards, copy, f"{self.kind[:-1]} vectors")
 
     def _join_numeric(self, folder: Path) -> None:
-        """asinh tames any magnitude without statistics, which an append would change."""
+        scaled = feature_scaler(self.dataset, self.kind)
         text = {name: np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("rows", "vectors")}
         for name in text:
             (folder / f"{name}.npy").unlink()  # the maps outlive the names
@@ -107,13 +108,29 @@ class Inputs:
             text_rows = text["rows"][start : start + shard.rows]
             rows.write(start, np.arange(shard.rows) + start + 1)
             for block in _blocks(shard.rows, width):
-                parts = text["vectors"][text_rows[block]], np.arcsinh(numeric[block])
+                parts = text["vectors"][text_rows[block]], scaled(numeric[block])
                 vectors.write(start + 1 + block.start, np.hstack(parts, dtype=np.float16))
 
         for_each_shard(self.dataset.manifest.shards[self.kind], join, f"{self.kind[:-1]} features")
 
     def _rows_file(self, folder: Path) -> ArrayFile:
         return ArrayFile(folder / "rows.npy", np.int64, (self.count,))
+
+
+def feature_scaler(dataset: Dataset, kind: Kind) -> Callable[[np.ndarray], np.ndarray]:
+    """Standardises numeric features, then tames outliers with asinh.
+
+    The statistics are of the first version's start, so neither the test period nor an append moves them.
+    """
+    first = Dataset.open(dataset.location, 1)
+    rows = min((first.manifest.rows(kind) + 1) // 2, SCALER_VALUES // Inputs(first, kind).numeric_width)
+    parts: list[np.ndarray] = []
+    shards = first.scan(kind, ["features"])
+    while sum(map(len, parts)) < rows:
+        parts.append(as_matrix(next(shards)["features"]))
+    sample = np.concatenate(parts)[:rows].astype(np.float64)
+    centre, spread = sample.mean(0), np.where(np.ptp(sample, axis=0) > 0, sample.std(0), 1)
+    return lambda features: np.arcsinh((features - centre) / spread)
 
 
 def _blocks(rows: int, width: int) -> list[slice]:

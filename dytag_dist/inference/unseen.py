@@ -13,6 +13,7 @@ from torch import Tensor
 from dytag_dist.config.data import DataConfig
 from dytag_dist.data.arrays import Features
 from dytag_dist.data.dataset import Dataset, as_matrix
+from dytag_dist.data.inputs import feature_scaler
 from dytag_dist.data.loading import node_text_encoder
 from dytag_dist.data.vectors import unit_rms
 from dytag_dist.store.features import FeatureTable
@@ -110,7 +111,8 @@ def _vectors(
             "src_text and dst_text are not used: this run's nodes did not get their inputs from text"
         )
     if manifest.node_feature_width and described.any():
-        vectors[described, leading:] = np.arcsinh(_idle_column(dataset, "features", idle_rows[described]))
+        features = _idle_column(dataset, "features", idle_rows[described])
+        vectors[described, leading:] = feature_scaler(dataset, "nodes")(features)
     return vectors
 
 

@@ -66,6 +66,7 @@ class MPFA(MemoryModel):
 
     Settings = MPFASettings
     settings: MPFASettings
+    learning_rate = 1e-4
 
     def __init__(self, settings: MPFASettings, shape: ModelShape) -> None:
         dim, time_dim = settings.dim, settings.time_dim

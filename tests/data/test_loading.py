@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.preprocessing import StandardScaler
 
 from dytag_dist.config.data import CacheConfig, DataConfig
 from dytag_dist.data import inputs
@@ -67,7 +68,9 @@ def expected_inputs(tables, kind, encoded, prefers_text):
         ready = tables[f"{kind[:-1]}_vectors"]["vector"]
         parts.append(scaled(np.pad(ready, ((1, 0), (0, 0))))[columns["vector"]])
     if "features" in columns:
-        parts.append(np.arcsinh(columns["features"]))
+        features = columns["features"].astype(np.float64)
+        scaler = StandardScaler().fit(features[: (len(features) + 1) // 2])
+        parts.append(np.arcsinh(scaler.transform(features)))
     return np.hstack(parts)
 
 
