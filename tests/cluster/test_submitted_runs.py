@@ -47,3 +47,21 @@ def test_training_on_two_nodes_leaves_its_results_on_s3(run_job, two_nodes, s3_s
     assert str(run) in record.text
     for secret in (token, s3_server.environment["AWS_SECRET_ACCESS_KEY"]):
         assert secret not in record.text + (run / "config.yaml").read_bytes().decode()
+
+
+def test_tuning_on_two_nodes_leaves_its_study_on_s3(run_job, two_nodes, capsys):
+    one_trial_a_node = "cluster.cpus_per_worker=2"
+    study = run_job("tune", one_trial_a_node, "tune.space.model.dim=[8,16]", "tune.every_steps=4")
+    assert "running 2 at a time" in capsys.readouterr().out
+
+    assert main(["status", str(study), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["state"], [len(trial["curve"]) for trial in found["trials"]]) == ("finished", [1, 1])
+    best = yaml.safe_load((study / "best.yaml").read_bytes())
+    assert (
+        best["model"]["dim"] == max(found["trials"], key=lambda trial: trial["value"])["params"]["model.dim"]
+    )
+    assert 0 < (study / "best/metrics.json").read_json()["test"]["transductive"]["auc"] <= 1
+    assert len((study / "trials.csv").read_bytes().splitlines()) == 3
+    assert not (study / "trials").names()
+    assert all(list(cache.glob("*/*.npy")) for cache in two_nodes.caches)
