@@ -1,7 +1,10 @@
 """The workers that share a job, and the collectives between them. With one worker each is a no-op."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self, TypeVar
 
 import torch
@@ -26,6 +29,10 @@ class World:
     device_group: dist.ProcessGroup | None = None  # NCCL on GPUs
     host_group: dist.ProcessGroup | None = None  # always gloo, so that small talk never waits on a GPU
     traffic: Traffic = field(default_factory=Traffic)
+
+    def __post_init__(self) -> None:
+        if self.size > 1:
+            _keep_gloo_from_preempting()
 
     @classmethod
     def join(cls, device: str = "auto") -> Self:
@@ -91,3 +98,11 @@ class World:
 
     def _group(self, tensor: Tensor) -> dist.ProcessGroup | None:
         return self.device_group if tensor.is_cuda else self.host_group
+
+
+def _keep_gloo_from_preempting() -> None:
+    """Gloo's socket thread spins on a lock. If it may displace the holder, a busy core loses a time slice."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended, or a sandbox forbids it
+            if name.read_text().strip() == "gloo_tcp_loop":
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
