@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import dytag_dist
 from dytag_dist.errors import ClusterError
 
 MAX_BYTES = 100 * 2**20
@@ -17,7 +16,7 @@ def stage_code(target: Path, extra: Iterable[Path] = ()) -> None:
 
     Data, `.env` files and the like never travel unless they are named.
     """
-    here, package = Path.cwd(), Path(dytag_dist.__file__).parent
+    here, package = Path.cwd(), Path(__file__).parents[1]
     sources = {file.relative_to(here): file for file in _own_modules(here)}
     for path in extra:
         sources |= {file.relative_to(here): file for file in _named_files(path, here)}

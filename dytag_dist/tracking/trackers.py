@@ -26,7 +26,7 @@ def open_tracker(
     config: LogConfig, name: str, params: dict[str, Any], group: str | None, id: str | None
 ) -> Tracker:
     """Continues the run `id`, or begins one."""
-    return {"mlflow": MLflow, "wandb": WandB}[str(config.tracker)](config, name, params, group, id)
+    return (MLflow if config.tracker == "mlflow" else WandB)(config, name, params, group, id)
 
 
 class MLflow:

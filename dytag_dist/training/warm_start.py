@@ -34,7 +34,7 @@ def with_origin(config: Config, begun: Config | None) -> Config:
     )
     if TASKS[config.task.name].has_frozen_encoder:
         raise ConfigError(f"{config.task.name} starts from task.encoder_run, not from train.init_from")
-    fixed = {
+    fixed: dict[str, tuple[str, str | None]] = {
         "model.name": (origin.model.name, config.model.name),
         "task.name": (origin.task.name, config.task.name),
     }

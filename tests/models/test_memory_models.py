@@ -123,7 +123,7 @@ def test_mpfa_equals_its_equations(small_dataset, tmp_path):
 
 @pytest.fixture(scope="module")
 def repeats_within_timestamps(tmp_path_factory):
-    """Each timestamp has 25 random pairs, eight times over. Earlier timestamps tell nothing: the ceiling is 0.5."""
+    """Each timestamp has 25 random pairs, eight times over. The past tells nothing: the ceiling is 0.5."""
     random, timestamps = np.random.default_rng(0), 60
     src, dst = np.tile(random.integers(200, size=(2, timestamps, 25)), 8).reshape(2, -1)
     path = tmp_path_factory.mktemp("repeats") / "data"
