@@ -29,7 +29,7 @@ def compare(config: Config) -> Results:
         folder = ComparisonFolder(GuardedLocation(location.url, Guard(held, config.run.max_outage)))
         folder.exists()
         plan = Plan(grid, folder)
-        folder.write(plan.results)
+        _save(folder, plan.results)
         folder.config_file.write_bytes(to_yaml(config).encode())
         logger.info("%d runs, of which %d are left", len(plan.runs), len(plan.waiting))
         comparison = Comparison(plan, held, control, partial(_save, folder))

@@ -87,9 +87,12 @@ class Grid:
         """A shared `model.*` key reaches only the models that have it."""
         name = str(changes.get("model.name", self.config.model.name))
         known = model_class(name).Settings.model_fields
-        shared = {key: value for key, value in (self.config.model.model_extra or {}).items() if key in known}
-        alone = {"model": ModelConfig(name=name, **shared), "compare": CompareConfig()}
-        config = with_changes(self.config.model_copy(update=alone), changes)
+        given = self.config.model.model_dump(exclude_unset=True)
+        shared = ModelConfig.parse({key: value for key, value in given.items() if key in ("name", *known)})
+        alone = self.config.model_copy(update={"model": shared, "compare": CompareConfig()})
+        config = with_changes(alone, changes)
+        if config.task.encoder_run:  # which has fixed the model
+            return config
         settings = model_settings(config.model)
         settings.check(config)
         return with_changes(config, {"model": settings.model_dump()})

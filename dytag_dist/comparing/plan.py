@@ -16,11 +16,8 @@ MEMORY_FILE = "memory.json"
 @dataclass
 class Run:
     config: Config  # resolved
+    folder: RunFolder
     cells: list[Cell] = field(default_factory=list)  # several, where sweeps meet
-
-    @property
-    def folder(self) -> RunFolder:
-        return RunFolder(str(self.config.run.dir))
 
     def record(self, metrics: dict[str, Any], period: str) -> None:
         parts = metrics[period].items()
@@ -64,7 +61,7 @@ class Plan:
 
     def _cell(self, entry: Entry) -> Cell:
         if entry.folder not in self.runs:
-            self.runs[entry.folder] = Run(self._resolved(entry))
+            self.runs[entry.folder] = Run(self._resolved(entry), self._run_folder(entry))
         run = self.runs[entry.folder]
         conditions = {key: v for key, v in dotted(run.config.model_dump()) if matches(key, CONDITION_KEYS)}
         run.cells.append(Cell(entry.row, entry.dataset, entry.seed, entry.folder, conditions))

@@ -14,6 +14,7 @@ from dytag_dist.comparing.results import Results, Row
 
 LEVEL = 0.05
 FEWEST_DATASETS = 6  # fewer can never reach that level
+_MOST_EXACT = 50
 Unit = Literal["runs", "datasets"]
 
 
@@ -72,7 +73,8 @@ def _test(row: Row, metric: str, unit: Unit, differences: list[float]) -> Verdic
 
     values = np.round(differences, 12)  # so that equal differences tie
     decided = values[values != 0]
-    p = float(stats.wilcoxon(decided).pvalue) if len(decided) > 1 else 1.0
+    method = "exact" if len(decided) <= _MOST_EXACT else "asymptotic"  # "auto" is slow on ties
+    p = float(stats.wilcoxon(decided, method=method).pvalue) if len(decided) > 1 else 1.0
     higher = bool(np.sign(decided) @ stats.rankdata(abs(decided)) > 0)
     wins, losses = int((values > 0).sum()), int((values < 0).sum())
     return Verdict(

@@ -11,7 +11,9 @@ from typing import Any
 import matplotlib
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
@@ -81,6 +83,11 @@ def legend(figure: Figure, entries: dict[str, Artist]) -> None:
     across = max(1, min(len(labels), int(width / (0.7 + 0.075 * max(map(len, labels))))))
     figure.set_size_inches(width, height + 0.2 * -(-len(labels) // across))
     figure.legend(list(entries.values()), labels, loc="outside lower center", ncols=across)
+
+
+def whole_ticks(axis: Axis) -> None:
+    """Where the axis spans at least two whole numbers."""
+    axis.set_major_locator(MaxNLocator("auto", integer=True))
 
 
 def positions(axes: Axes, values: Iterable[Any]) -> dict[Any, float]:

@@ -11,7 +11,18 @@ from matplotlib.figure import Figure
 from dytag_dist.comparing.results import Cell, ComparisonFolder, Results, Row
 from dytag_dist.comparing.significance import verdicts
 from dytag_dist.reporting import comparison_tables as tables
-from dytag_dist.reporting.charts import COLORS, GREY, Chart, file_name, legend, look, panels, positions, short
+from dytag_dist.reporting.charts import (
+    COLORS,
+    GREY,
+    Chart,
+    file_name,
+    legend,
+    look,
+    panels,
+    positions,
+    short,
+    whole_ticks,
+)
 from dytag_dist.reporting.comparison_tables import figure_of, marked, metric_title, values
 from dytag_dist.reporting.page import Page, Section
 
@@ -28,7 +39,7 @@ def comparison_page(folder: ComparisonFolder) -> Page:
         "Seeds": str(len(results.seeds)),
         "Reference": results.reference,
     }
-    missing = f"{finished} of {len(results.cells)} runs have finished, and {len(results.failed)} have failed."
+    missing = f"{finished} of {len(results.cells)} runs have finished."
     metrics = [metric for metric in results.metrics if values(results.cells, figure_of(metric))]
     sections = [
         Section("Failed runs", tables.failure_tables(results)),
@@ -45,7 +56,7 @@ def comparison_page(folder: ComparisonFolder) -> Page:
 def _figure_charts(results: Results, metrics: list[str]) -> list[Chart]:
     keys = list(dict.fromkeys(row.key for row in results.rows if row.key))
     if not keys:
-        caption = "Each seed's figure (dots), and their mean (bar)."
+        caption = "Each seed (dots) and the mean (bar). Red is the reference; grey is not comparable."
         return [Chart(file_name(each), caption, partial(_draw_seeds, results, each)) for each in metrics]
     return [
         Chart(
@@ -133,6 +144,7 @@ def _draw_learning(results: Results, figure: Figure) -> None:
                 x, y = zip(*points, strict=True)
                 (entries[marked(results, row)],) = axes.plot(x, y, lw=1.2, **look(number))
         axes.set(xlabel="epoch", ylabel=f"validation {metric_title(str(selected_by))}")
+        whole_ticks(axes.xaxis)
     legend(figure, entries)
 
 

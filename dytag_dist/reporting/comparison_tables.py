@@ -11,7 +11,7 @@ from dytag_dist.comparing.significance import LEVEL, Verdict, verdicts
 from dytag_dist.reporting.tables import Strong, Table, as_latex, as_markdown
 from dytag_dist.spreadsheets import as_csv
 
-MAX_COLUMNS = 8  # beyond which each metric gets a table of its own
+MAX_COLUMNS = 6  # beyond which each metric gets a table of its own
 Measure = Callable[[Cell], float | None]
 _COSTS = ("seconds_per_epoch", "memory_bytes")
 _SHORT_NAMES = {"ap": "AP", "auc": "AUC", "mrr": "MRR", "f1": "F1"}
@@ -166,7 +166,9 @@ def significance_tables(results: Results, tests: list[Verdict]) -> Iterator[Tabl
         ]
         notes = [f"{pairs} Two-sided, at {LEVEL}, after Holm's correction over each metric's rows."]
         if any("too few pairs" in row for row in rows):
-            notes.append("Too few pairs: even winning every pair might not be significant, so add some.")
+            notes.append(
+                "Too few pairs: even winning them all might not be significant. Add seeds or datasets."
+            )
         if rows:
             title = f"Wilcoxon signed-rank tests against {results.reference}, over {unit}"
             yield Table(title, header, rows, notes=notes, text_columns=3)

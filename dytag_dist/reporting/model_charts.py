@@ -6,10 +6,9 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from scipy.ndimage import gaussian_filter1d
 
-from dytag_dist.reporting.charts import COLORS, GREY, Chart, file_name, legend, look, panels
+from dytag_dist.reporting.charts import COLORS, GREY, Chart, file_name, legend, look, panels, whole_ticks
 from dytag_dist.reporting.inspection import Inspection
 
 _BINS, _BANDWIDTH_IN_BINS = 300, 4
@@ -65,12 +64,12 @@ def _draw_attention(name: str, weights: np.ndarray, inductive: np.ndarray, figur
             slots = np.arange(1, rows.shape[1] + 1)
             means.plot(slots, rows.mean(0), marker="o", color=color, label=f"{part} ({len(rows):,})")
     if images := [image for axes in maps for image in axes.images]:
-        figure.colorbar(images[0], ax=maps[-1])
+        figure.colorbar(images[0], ax=maps[-1], extend="max")
         means.legend()
     means.set(ylabel="weight", ylim=(0, 1.35 * means.get_ylim()[1]))
     for axes in (*maps, means):
         axes.set_xlabel("earlier event")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        whole_ticks(axes.xaxis)
 
 
 def _longest_histories(weights: np.ndarray) -> np.ndarray:

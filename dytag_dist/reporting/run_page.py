@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from dytag_dist.config import Config, to_yaml
 from dytag_dist.models.registry import model_class
-from dytag_dist.reporting.charts import COLORS, Chart, legend, look, panels
+from dytag_dist.reporting.charts import COLORS, Chart, legend, look, panels, whole_ticks
 from dytag_dist.reporting.comparison_tables import metric_title
 from dytag_dist.reporting.page import Page, Section
 from dytag_dist.reporting.tables import Table
@@ -25,7 +25,8 @@ def run_page(run: RunFolder, inside: Section) -> Page:
     warnings = waiver_warnings(metrics) if metrics else ["This run has not finished."]
     sections = [Section("Results", figure_tables(metrics or {})), *training_sections(run), inside]
     facts = setting_facts(config) | (_cost_facts(metrics) if metrics else {})
-    return Page("Run", run.location.name, facts, warnings, sections, to_yaml(config))
+    name = f"{facts.pop('Model')} on {facts.pop('Dataset')}"
+    return Page("Run", name, {"Folder": run.location.name, **facts}, warnings, sections, to_yaml(config))
 
 
 def setting_facts(config: Config) -> dict[str, str]:
@@ -110,7 +111,8 @@ def _draw_curves(steps: Entries, validations: Entries, metric: str, figure: Figu
             grid[2].plot(epochs, _curve(validations, f"{part}.{measure}"), label=part, **look(number))
     grid[2].axvline(max(validations, key=lambda entry: entry["value"])["epoch"], color="black", ls=":", lw=1)
     grid[2].set_xlabel("epoch")
-    grid[2].legend()
+    whole_ticks(grid[2].xaxis)
+    grid[2].legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _draw_penalties(
@@ -124,12 +126,13 @@ def _draw_penalties(
     for number, (term, values) in enumerate(means.items() if len(means) > 1 else (), 2):
         lines[f"its {term} term"] = over_time.plot(epochs, values, color=look(number)["color"], ls="--")[0]
     over_time.set(xlabel="epoch", ylabel=name)
+    whole_ticks(over_time.xaxis)
     right = over_time.twinx()
     lines[title] = right.plot(epochs, curve, **look(0))[0]
-    right.set_ylabel(title, color=COLORS[0])
+    right.tick_params(labelcolor=COLORS[0])
     right.grid(visible=False)
     right.spines.right.set_visible(True)
-    figure.colorbar(against.scatter(total, curve, c=epochs), label="epoch")
+    whole_ticks(figure.colorbar(against.scatter(total, curve, c=epochs), label="epoch").ax.yaxis)
     against.set(xlabel=name, ylabel=title)
     legend(figure, dict(lines))
 

@@ -9,11 +9,21 @@ import optuna
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import NullFormatter
 
 from dytag_dist.config import to_yaml
 from dytag_dist.config.tune import Dimension, Range, TuneConfig
-from dytag_dist.reporting.charts import COLORS, GREY, Chart, legend, panels, plain, positions, short
+from dytag_dist.reporting.charts import (
+    COLORS,
+    GREY,
+    Chart,
+    legend,
+    panels,
+    plain,
+    positions,
+    short,
+    whole_ticks,
+)
 from dytag_dist.reporting.comparison_tables import metric_title
 from dytag_dist.reporting.page import Page, Section
 from dytag_dist.reporting.run_page import figure_tables, setting_facts, training_sections, waiver_warnings
@@ -67,9 +77,7 @@ def importances(settings: TuneConfig, trials: list[Trial]) -> dict[str, float]:
 def _search_sections(
     settings: TuneConfig, trials: list[Trial], best: Trial | None, metric: str
 ) -> list[Section]:
-    caption = (
-        "Each trial's best validation, and its course. A pruned trial had fewer steps to improve in."
-    )
+    caption = "Each trial's best validation, and its course. A pruned trial had fewer steps to improve in."
     history = Chart("history", caption, partial(_draw_history, trials, best, metric))
     draw = partial(_draw_settings, settings.dimensions, trials, metric)
     charts, note = (
@@ -81,8 +89,8 @@ def _search_sections(
         note = f"Importance needs {FEWEST_TRIALS_FOR_IMPORTANCE} trials with distinct figures."
     else:
         caption = (
-            f"How much each setting's values in the best quarter of {len(ended)} trials differ from its values "
-            "in all of them (PED-ANOVA). With few trials this is a rough guide."
+            f"How much each setting's values in the best quarter of {len(ended)} trials differ from "
+            "its values in all of them (PED-ANOVA). With few trials this is a rough guide."
         )
         charts.insert(
             0, Chart("importance", caption, partial(_draw_importances, importances(settings, ended)))
@@ -103,7 +111,7 @@ def _draw_history(trials: list[Trial], best: Trial | None, metric: str, figure: 
             entries[f"trial {trial.number}"] = line
     for axes, name in ((history, "trial"), (curves, "validation")):
         axes.set(xlabel=name, ylabel=metric)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        whole_ticks(axes.xaxis)
     legend(figure, entries)
 
 

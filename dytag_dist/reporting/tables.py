@@ -73,7 +73,12 @@ def as_latex(table: Table) -> str:
     spans = " & ".join(rf"\multicolumn{{{count}}}{{c}}{{{_latex(name)}}}" for name, count in table.spans)
     header, *rows = (" & ".join(map(_latex, line)) + r" \\" for line in (table.header, *table.rows))
     caption = _latex(" ".join([f"{table.title}.", *table.notes]))
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}"]
+    lines = [
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{caption}}}",
+        rf"\begin{{tabular}}{{{columns}}}",
+    ]
     lines += [r"\toprule", *([spans + r" \\"] if spans else []), header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", r"\end{table}", ""])
 

@@ -126,7 +126,7 @@ def test_a_comparisons_names_stay_text(tmp_path):
     results.cells[3].error = "<script>"
     ComparisonFolder(str(tmp_path)).write(results)
     page = Page(report(str(tmp_path)))
-    assert ODD_NAME in page.text and "3 of 4 runs have finished, and 1 have failed" in page.text
+    assert ODD_NAME in page.text and "3 of 4 runs have finished." in page.text
     assert [texts.count(ODD_NAME) for texts in page.figures.values()] == [2, 2, 2]  # a title and a row
 
 
