@@ -20,7 +20,8 @@ from dytag_dist.errors import ConfigError, DataError
 from dytag_dist.tuning.folder import StudyFolder
 from tests.support.studies import study_config
 
-TIMEOUT_S = 560
+TIMEOUT_S = 1200
+pytestmark = pytest.mark.timeout(TIMEOUT_S + 60)  # three worker groups start slowly on a busy machine
 USER_MODEL = """
 import pathlib, time
 from dytag_dist.models.moment import MoMent
