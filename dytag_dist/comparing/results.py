@@ -93,7 +93,7 @@ class Results:
 
     def other_conditions(self, row: Row) -> dict[str, Any]:
         """Those in which this row differs from the reference."""
-        other = {}
+        other: dict[str, Any] = {}
         for dataset in self.datasets:
             own, usual = (self.runs[each, dataset][0].conditions for each in (row, self.reference_of(row)))
             other |= {key: value for key, value in own.items() if value != usual.get(key)}

@@ -69,10 +69,15 @@ def panels(figure: Figure, titles: Sequence[str], height: float = 3.0, **shared:
     return grid[: len(titles)]
 
 
-def look(number: int) -> dict[str, Any]:
+def look(number: int, **changes: Any) -> dict[str, Any]:
     """Of a series: colours first, then dashes and markers."""
     lap = number // len(COLORS) % len(_DASHES)
-    return {"color": COLORS[number % len(COLORS)], "linestyle": _DASHES[lap], "marker": _MARKERS[lap]}
+    return {
+        "color": COLORS[number % len(COLORS)],
+        "linestyle": _DASHES[lap],
+        "marker": _MARKERS[lap],
+        **changes,
+    }
 
 
 def legend(figure: Figure, entries: dict[str, Artist]) -> None:
@@ -100,7 +105,7 @@ def positions(axes: Axes, values: Iterable[Any]) -> dict[Any, float]:
         to_scale = not gaps or min(gaps) > sum(gaps) / 15
         places = {value: value if to_scale else place for place, value in enumerate(distinct)}
     labels = [short(plain(value)) for value in places]
-    crowded = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 36 else {}
+    crowded: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 36 else {}
     axes.set_xticks(list(places.values()), labels, **crowded)
     return places
 

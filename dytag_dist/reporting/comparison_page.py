@@ -128,7 +128,7 @@ def _draw_cost(results: Results, metric: str, figure: Figure) -> None:
             cells = results.runs[row, dataset]
             seconds, found = values(cells, attrgetter("seconds_per_epoch")), values(cells, figure_of(metric))
             if seconds and found:
-                style = look(number) | {"linestyle": "", "markersize": 6}
+                style = look(number, linestyle="", markersize=6)
                 (entries[marked(results, row)],) = axes.plot(fmean(seconds), fmean(found), **style)
         axes.set(xlabel="seconds an epoch", ylabel=_axis_title(results, metric), xlim=(0, None))
     legend(figure, entries)

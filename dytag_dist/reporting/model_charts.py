@@ -45,7 +45,7 @@ def _draw_densities(found: Inspection, figure: Figure) -> None:
         tails = [np.quantile(values, [0.001, 0.999]) for values in tokens.values()]
         for number, (name, values) in enumerate(tokens.items()):
             x, y = density(values, float(np.min(tails)), float(np.max(tails)))
-            (lines[name],) = axes.plot(x, y, **look(number) | {"marker": ""})
+            (lines[name],) = axes.plot(x, y, **look(number, marker=""))
             axes.fill_between(x, y, color=look(number)["color"], alpha=0.12, linewidth=0)
         axes.set(xlabel="value", ylabel="density", ylim=(0, None))
     legend(figure, lines)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import call
 
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.|:(?=//)")
 _HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -52,7 +53,7 @@ def as_text(table: Table) -> str:
     lines = [*([table.groups] if table.groups else []), table.header, *table.rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     justify = [str.ljust if n < table.text_columns else str.rjust for n in range(len(widths))]
-    aligned = ["  ".join(f(*each) for f, *each in zip(justify, line, widths, strict=True)) for line in lines]
+    aligned = ["  ".join(map(call, justify, line, widths)) for line in lines]
     return "\n".join(
         [table.title, "", *map(str.rstrip, aligned), *([""] if table.notes else []), *table.notes]
     )

@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import torch
 from dytag_dist.api import comparing
 from dytag_dist.api.comparing import compare
 from dytag_dist.api.console import Console
+from dytag_dist.api.reporting import report
 from dytag_dist.api.training import train
 from dytag_dist.cli import main
 from dytag_dist.comparing.results import ComparisonFolder
@@ -145,6 +147,16 @@ def test_peak_memory_is_the_runs_own(small_dataset, tmp_path, monkeypatch):
     changes = {"compare": {"models": ["jodie", "tgn"], "seeds": 1}}
     first, second = compare(comparison_config(small_dataset, tmp_path, changes)).cells
     assert first.memory_bytes > 0.9 * BALLAST and second.memory_bytes < 0.5 * BALLAST
+
+
+@pytest.mark.parametrize(("task", "metric"), [("edge_classification", "f1"), ("node_classification", "auc")])
+def test_other_tasks_have_their_own_columns_and_reports(small_dataset, tmp_path, task, metric):
+    changes = {"task.name": task, "compare": {"models": ["moment"], "seeds": 1}}
+    results = compare(comparison_config(small_dataset, tmp_path, changes))
+    run = RunFolder(str(tmp_path / results.cells[0].folder))
+    figure = run.metrics()["test"]["transductive"][metric]
+    assert results.cells[0].figure(results.metrics[0]) == figure
+    assert f"{figure:.4f}" in Path(report(run.location.url)).read_text()
 
 
 def test_somebodys_files_are_left_alone(small_dataset, tmp_path):
