@@ -43,7 +43,7 @@ def _resolved(location: Location) -> Path | str:
 
 
 def _write_csv(table: pa.Table, file: IO[bytes]) -> None:
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_fixed_size_list(column.type):
             columns |= {f"{name}_{slot}": values for slot, values in enumerate(as_matrix(column).T)}
