@@ -13,10 +13,11 @@ from dytag_dist.training.needs import Needs
 
 _MIB = 1 << 20
 # Measured on CPUs, by benchmarks/scale.py.
-_PYTHON_AND_TORCH, _RAY_IN_A_WORKER, _DEEPSPEED, _EMBEDDED_RAY = (size * _MIB for size in (205, 90, 170, 500))
+_PYTHON_AND_TORCH, _RAY_IN_A_WORKER, _EMBEDDED_RAY = 205 * _MIB, 90 * _MIB, 500 * _MIB
 _HEAP_FACTOR = 1.8  # malloc holds this many bytes for each that a step's tensors need at once
 # Assumed: no GPU has run this. Its batches are also padded more than the probe's, which runs on the CPU.
 _CUDA_HOST_LIBRARIES, _CUDA_FACTOR = 1024 * _MIB, 1.5
+_DEEPSPEED = 170 * _MIB  # assumed too
 
 _PREPARED_BATCHES = 3  # beside the one being computed, where there is a device
 _CHECKPOINT_PART, _COPIES_IN_A_WRITE = 64 * _MIB, 2
