@@ -329,3 +329,12 @@ def test_random_vectors_are_nearly_orthonormal():
     errors = vectors @ vectors.T - torch.eye(200)
     assert errors.diagonal().abs().max() < 1e-4
     assert errors.std() == pytest.approx(500**-0.5, rel=0.05)
+
+
+@pytest.mark.parametrize("name", dict(VARIANTS))
+def test_ages_beyond_the_training_period_look_like_the_oldest_in_it(name, datasets, tmp_path):
+    workspace = prepared(datasets[0, 0], tmp_path, name, {})
+    ages = workspace.shape.time.span * torch.tensor([0.5, 1, 3, 1000])
+    half, whole, *beyond = workspace.model.time(ages.log1p() if name == "tpnet" else ages)
+    assert not torch.allclose(half, whole)
+    torch.testing.assert_close(beyond, [whole, whole])
