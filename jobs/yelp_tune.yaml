@@ -8,3 +8,5 @@ command:
   - cluster.workers=1
   - cluster.cpus_per_worker=4
   - tune.trials=32
+  - tune.max_steps=1200
+  - tune.every_steps=100

@@ -4,12 +4,11 @@ import json
 import os
 from collections import Counter
 from dataclasses import asdict
-from datetime import UTC, datetime
 from typing import Any
 
 from dytag_dist.errors import RunError
 from dytag_dist.storage import Location
-from dytag_dist.training import claim
+from dytag_dist.training.claim import is_claimed
 from dytag_dist.training.run_folder import RunFolder
 
 _TAIL_BYTES = 4096
@@ -18,10 +17,8 @@ _TAIL_BYTES = 4096
 def status(run: str) -> dict[str, Any]:
     """`kind` is "run" or "study", and `state` is "starting", "running", "stopped" or "finished"."""
     location = Location(run)
-    is_held, names = (
-        _is_held(location),
-        location.names(),
-    )  # in this order, or an ending run would seem stopped
+    is_held = is_claimed(location)  # before the listing, or an ending run would seem stopped
+    names = location.names()
     if "config.yaml" in names and "study.json" in names:
         return _study_status(location, is_held)
     if "config.yaml" in names and "run.json" in names:
@@ -69,7 +66,7 @@ def _study_status(location: Location, is_held: bool) -> dict[str, Any]:
         "counts": dict(Counter(trial.state for trial in trials)),
         "best_trial": best.number if best else None,
         "trials": [asdict(trial) | {"value": trial.value} for trial in trials],
-        "winner": _run_status(winner, _is_held(winner.location)) if winner.exists() else None,
+        "winner": _run_status(winner, is_claimed(winner.location)) if winner.exists() else None,
     }
 
 
@@ -84,20 +81,3 @@ def _last_line(file: Location) -> dict[str, Any]:
         opened.seek(max(0, opened.seek(0, os.SEEK_END) - _TAIL_BYTES))
         lines = opened.read().split(b"\n")[:-1]
     return json.loads(lines[-1]) if lines else {}
-
-
-def _is_held(folder: Location) -> bool:
-    """Unlike a rival for the claim, this does not wait for a beat: it trusts the clocks."""
-    holders = claim._holders(folder)
-    if not holders:
-        return False
-    holder = claim._parse(holders[max(holders)])
-    if holder.get("machine") and holder["machine"] == claim._machine():
-        return claim._start_of(holder["pid"]) == holder["started"]
-    for file in (folder / claim._BEAT, claim._file(folder, max(holders))):
-        if file.exists():
-            with file.access() as (fs, path):
-                age = datetime.now(UTC) - fs.modified(path).astimezone(UTC)
-            if age.total_seconds() < claim.LEASE_SECONDS:
-                return True
-    return False

@@ -15,6 +15,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,30 @@ def claim(location: Location) -> Iterator[Claim]:
                 folder.rmdir()
 
 
+def is_claimed(folder: Location) -> bool:
+    """Unlike a rival for the claim, this does not wait for a beat: it trusts the clocks."""
+    holders = _holders(folder)
+    if not holders:
+        return False
+    if _is_near(holder := _parse(holders[max(holders)])):
+        return _lives(holder)
+    for file in (folder / _BEAT, _file(folder, max(holders))):
+        if file.exists():
+            with file.access() as (fs, path):
+                age = datetime.now(UTC) - fs.modified(path).astimezone(UTC)
+            if age.total_seconds() < LEASE_SECONDS:
+                return True
+    return False
+
+
+def _is_near(holder: dict[str, Any]) -> bool:
+    return bool(holder.get("machine")) and holder["machine"] == _machine()
+
+
+def _lives(holder: dict[str, Any]) -> bool:
+    return _start_of(holder["pid"]) == holder["started"]
+
+
 def _acquire(folder: Location) -> Claim:
     content = json.dumps({"format_version": 1, "token": uuid.uuid4().hex, **_this_process()}).encode()
     for _ in range(_ATTEMPTS):
@@ -97,11 +122,7 @@ def _acquire(folder: Location) -> Claim:
 def _outlive(other: Claim) -> None:
     """Returns once the holder has gone, and raises as soon as it proves to be alive."""
     holder = _parse(other.content)
-    if holder.get("machine") and holder["machine"] == _machine() and holder["pid"] != os.getpid():
-        alive = _start_of(holder["pid"]) == holder["started"]
-    else:
-        alive = _beats(other)
-    if alive:
+    if _lives(holder) if _is_near(holder) and holder["pid"] != os.getpid() else _beats(other):
         raise RunError(
             f"{other.folder} is in use by process {holder.get('pid')} on {holder.get('host')}; "
             "wait for it, stop it, or choose another folder"
