@@ -11,8 +11,7 @@ from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.stream import History
 from dytag_dist.models.base import ModelSettings, ModelShape, Output
 from dytag_dist.models.joint_model import JointModel, Pairs
-from dytag_dist.models.layers.ages import AgeEncoder
-from dytag_dist.models.layers.basic import take
+from dytag_dist.models.layers.basic import TimeEncoder, take
 from dytag_dist.models.layers.distinct import occurrences
 from dytag_dist.models.layers.ragged import Ragged
 from dytag_dist.models.layers.tokens import CountEncoder, TokenInput, Tokens, count_rows, with_itself
@@ -58,7 +57,7 @@ class CAWN(JointModel):
         super().__init__(settings, shape)
         dim, width = settings.dim, -(-settings.dim // settings.heads) * settings.heads
         self.rate = settings.recency / shape.time.span
-        self.time = AgeEncoder(settings.time_dim, shape.time)
+        self.time = TimeEncoder(settings.time_dim, shape.time)
         self.position = CountEncoder(1 + settings.walk_length, dim)
         self.gates = TokenInput([shape.node_width, shape.event_width, settings.time_dim, dim], 4 * width)
         self.recurrent = nn.Linear(width, 4 * width, bias=False)

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import ModelSettings, ModelShape, Output
 from dytag_dist.models.joint_model import JointModel, Pairs
-from dytag_dist.models.layers.ages import AgeEncoder
-from dytag_dist.models.layers.basic import take
+from dytag_dist.models.layers.basic import TimeEncoder, take
 from dytag_dist.models.layers.distinct import occurrences
 from dytag_dist.models.layers.ragged import Ragged
 from dytag_dist.models.layers.tokens import CountEncoder, Tokens, count_rows, with_itself
@@ -57,7 +56,7 @@ class DyGFormer(JointModel):
         super().__init__(settings, shape)
         channel, patch = settings.channel_dim, settings.patch
         widths = [shape.node_width, shape.event_width, settings.time_dim, channel]
-        self.time = AgeEncoder(settings.time_dim, shape.time)
+        self.time = TimeEncoder(settings.time_dim, shape.time)
         self.co_occurrence = CountEncoder(1, channel)
         self.channels = nn.ModuleList(nn.Linear(patch * width, channel) for width in widths if width)
         width = len(self.channels) * channel

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import ModelSettings, ModelShape, NodeModel, Output
-from dytag_dist.models.layers.ages import AgeEncoder
-from dytag_dist.models.layers.basic import take
+from dytag_dist.models.layers.basic import TimeEncoder, take
 from dytag_dist.models.layers.mixer import Mixer
 from dytag_dist.models.layers.tokens import TokenInput, Tokens
 from dytag_dist.store.features import Rows
@@ -42,7 +41,7 @@ class GraphMixer(NodeModel):
     def __init__(self, settings: GraphMixerSettings, shape: ModelShape) -> None:
         super().__init__(settings, shape)
         self.has_node_features = shape.node_width > 0
-        self.time = AgeEncoder(settings.time_dim, shape.time)
+        self.time = TimeEncoder(settings.time_dim, shape.time)
         self.input = TokenInput([shape.event_width, settings.time_dim], settings.dim)
         self.mixer = Mixer(settings.neighbors, settings.dim, settings.layers, settings.dropout)
         self.output = nn.Linear(settings.dim + shape.node_width, settings.dim)

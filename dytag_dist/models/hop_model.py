@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import ModelSettings, ModelShape, NodeModel, Output
-from dytag_dist.models.layers.ages import AgeEncoder
-from dytag_dist.models.layers.basic import take
+from dytag_dist.models.layers.basic import TimeEncoder, take
 from dytag_dist.models.layers.distinct import distinct
 from dytag_dist.store.features import Rows
 from dytag_dist.store.view import GraphView
@@ -49,7 +48,7 @@ class HopModel(NodeModel):
     def __init__(self, settings: Any, shape: ModelShape) -> None:
         super().__init__(settings, shape)
         dim, own_width = settings.dim, shape.event_width + settings.time_dim
-        self.time = AgeEncoder(settings.time_dim, shape.time)
+        self.time = TimeEncoder(settings.time_dim, shape.time)
         self.blank = nn.Parameter(torch.randn(dim) * dim**-0.5)  # the input of a node without features
         self.node_input = nn.Linear(shape.node_width, dim, bias=False) if shape.node_width else None
         self.layers = nn.ModuleList(

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import AttentionSettings, ModelShape, Output
 from dytag_dist.models.joint_model import JointModel, Pairs
-from dytag_dist.models.layers.ages import AgeEncoder
-from dytag_dist.models.layers.basic import take
+from dytag_dist.models.layers.basic import TimeEncoder, take
 from dytag_dist.models.layers.ragged import Ragged
 from dytag_dist.models.layers.tokens import TokenInput, Tokens, with_itself
 from dytag_dist.models.layers.transformer import PostNormLayer, pack, places
@@ -40,7 +39,7 @@ class TCL(JointModel):
     def __init__(self, settings: TCLSettings, shape: ModelShape) -> None:
         super().__init__(settings, shape)
         dim = settings.dim
-        self.time = AgeEncoder(settings.time_dim, shape.time)
+        self.time = TimeEncoder(settings.time_dim, shape.time)
         self.input = TokenInput([shape.node_width, shape.event_width, settings.time_dim], dim)
         self.depth = nn.Parameter(torch.randn(1 + settings.neighbors, dim) * dim**-0.5)
         self.layers: Any = nn.ModuleList(

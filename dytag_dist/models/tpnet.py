@@ -18,8 +18,7 @@ from dytag_dist.graph.stream import History
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.base import ModelSettings, ModelShape, Output
 from dytag_dist.models.joint_model import JointModel, Pairs
-from dytag_dist.models.layers.ages import AgeEncoder
-from dytag_dist.models.layers.basic import Dropout, take, two_layers, with_zero_row
+from dytag_dist.models.layers.basic import Dropout, TimeEncoder, take, two_layers, with_zero_row
 from dytag_dist.models.layers.distinct import distinct
 from dytag_dist.models.layers.mixer import Mixer
 from dytag_dist.models.layers.tokens import TokenInput, Tokens, with_itself
@@ -67,7 +66,7 @@ class TPNet(JointModel):
         self.rate, width = settings.decay / shape.time.span, levels * settings.projection_dim
         fading = tuple(self.rate * level for level in range(1, levels + 1))
         self.state = StateLayout(settings.window, width, width, aggregation="sum", fading=fading)
-        self.time = AgeEncoder(settings.time_dim, TimeScale(1.0, math.log1p(shape.time.span)))
+        self.time = TimeEncoder(settings.time_dim, TimeScale(1.0, math.log1p(shape.time.span)))
         self.relation = two_layers(products, 4 * products, products)
         self.input = TokenInput(
             [shape.node_width, shape.event_width, settings.time_dim, products, products], 2 * dim

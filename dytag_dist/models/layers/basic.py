@@ -15,10 +15,12 @@ class TimeEncoder(nn.Module):
 
     def __init__(self, width: int, scale: TimeScale) -> None:
         super().__init__()
+        self.oldest = scale.span
         self.register_buffer("frequencies", torch.logspace(0, -math.log10(2 * scale.span), width))
 
     def forward(self, gaps: Tensor) -> Tensor:
-        return (gaps[..., None] * self.frequencies).cos_()
+        # Training meets no gap longer than its period. Past that the cosines turn back, and old looks recent.
+        return (gaps.clamp(max=self.oldest)[..., None] * self.frequencies).cos_()
 
 
 class Dropout(nn.Dropout):
