@@ -11,7 +11,7 @@ from dytag_dist.config import with_changes
 from dytag_dist.models.registry import MODELS, model_class
 from dytag_dist.training.checkpoints import open_checkpoint
 from dytag_dist.training.run_folder import RunFolder
-from tests.support.inference import assert_close, evaluation_scores, events_frame, import_events
+from tests.support.inference import assert_close, evaluation_scores, events_frame
 
 pytestmark = pytest.mark.parametrize("model", MODELS)
 COLUMNS = ["src", "dst", "time"]
@@ -19,15 +19,14 @@ COLUMNS = ["src", "dst", "time"]
 
 @pytest.fixture(scope="module")
 def continuations(events, dataset, tmp_path_factory):
-    """Two appended copies, whose new events begin at the old end, and the first of them imported at once."""
+    """Two appended copies, whose new events begin at the old end, and all the events of the first."""
     folder, copies, end = tmp_path_factory.mktemp("continued"), [], events["time"].max()
     for seed in (2, 1):
         later = events_frame(48, nodes=30, seed=seed)
         later["time"] += end - later["time"].min()
         copies.insert(0, str(shutil.copytree(dataset, folder / str(seed))))
         dytag.import_dataset(later, copies[0], append=True)
-    whole = pd.concat([events, later], ignore_index=True)
-    return copies, whole, import_events(whole, folder / "at-once")
+    return copies, pd.concat([events, later], ignore_index=True)
 
 
 def test_predict_gives_the_evaluations_scores_in_any_order_and_grouping(model, run_of, events):
@@ -69,7 +68,7 @@ def test_recommend_agrees_with_brute_force(model, run_of, events):
 
 
 def test_an_append_changes_only_later_scores(model, run_of, events, continuations):
-    run, (copies, whole, at_once) = run_of(model), continuations
+    run, (copies, whole) = run_of(model), continuations
     queries, so_far = whole[COLUMNS][100:], whole["time"][100:] <= events["time"].max()
     before, *after = (
         dytag.load_run(run.path, {"data.path": path}).predict(queries)["score"]
@@ -83,6 +82,7 @@ def test_an_append_changes_only_later_scores(model, run_of, events, continuation
         assert not np.allclose(*after, atol=1e-6, rtol=0)
         scale = open_checkpoint(RunFolder(run.path), run.metrics["best_step"]).shape.time
         config = with_changes(
-            run.config, {"data.path": at_once, "train.time_scale": [scale.unit, scale.span]}
+            run.config,
+            {"data": {"path": copies[0], "version": 2}, "train.time_scale": [scale.unit, scale.span]},
         )
         assert_close(after[0], evaluation_scores(run, config)[100:])
