@@ -45,6 +45,7 @@ class Reading:
     """What scoring needs. A relation is a distinct (node, end of a pair)."""
 
     pairs: Pairs
+    has_history: Tensor  # [queries]
     related: Tensor  # [relations] flat positions of the node in [queries, 1 + slots]
     ends: Tensor  # [relations] queries
     between: Tensor  # [pairs] the relation of the source to the destination
@@ -93,6 +94,10 @@ class TPNet(JointModel):
         writes = Writes(take(own[:, 1:], ends).flatten(1), take(own[:, :-1], others).flatten(1))
         if reading is None:
             return Output(writes=writes)
+        # No walk reaches a node without history, so its random vector could only add noise that follows
+        # its number, which an append changes.
+        own = own * reading.has_history[:, None, None]
+        fades[:, 0] *= reading.has_history[:, None]
         related = (
             take(stored, nodes.take(reading.related)) * take(fades.flatten(0, 1), reading.related)[..., None]
         )
@@ -129,4 +134,14 @@ def _reading(graph: GraphView, queries: Queries, history: History) -> Reading:
     between, relations = index.tensor_split([len(slots)])
     tokens = Tokens.of(graph, replace(history, gaps=history.gaps.log1p()), chosen)
     places = torch.where(real, real.flatten().cumsum(0).view_as(real) - 1, len(chosen)).flatten(0, 1)
-    return Reading(pairs, related[positions], ends[positions], between, tokens, relations.view(-1, 2), places)
+    has_history = history.mask[:, 1]
+    return Reading(
+        pairs,
+        has_history,
+        related[positions],
+        ends[positions],
+        between,
+        tokens,
+        relations.view(-1, 2),
+        places,
+    )

@@ -45,8 +45,7 @@ def test_unseen_nodes_have_no_history_whatever_else_is_asked(model, run_of, even
     together = run.predict(queries)
     assert together["dst_unseen"].all()
     assert_close(run.predict(queries[-2:])["score"], together["score"][-2:])
-    if model != "tpnet":  # which gives each node a random vector
-        assert_close(together["score"], [together["score"][0]] * 12)
+    assert_close(together["score"], [together["score"][0]] * 12)
 
 
 def test_recommend_agrees_with_brute_force(model, run_of, events):
@@ -74,8 +73,6 @@ def test_an_append_changes_only_later_scores(model, run_of, events, continuation
         dytag.load_run(run.path, {"data.path": path}).predict(queries)["score"]
         for path in (run.config.data.path, *copies)
     )
-    if model == "tpnet":  # a node's random vector follows from its number, which an append first gives it
-        so_far &= queries[["src", "dst"]].isin({*events["src"], *events["dst"]}).all(axis=1)
     for scores in after:
         assert_close(scores[so_far], before[so_far])
     if not model_class(model).static:

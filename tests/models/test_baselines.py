@@ -272,6 +272,7 @@ class Plain:
             random_vectors(torch.arange(self.graph.nodes), self.settings.projection_dim),
         )
         projections = self.walk_matrices(time, window) @ vectors
+        projections[:, [end for end in (src, dst) if not self.latest(end, time)]] = 0
 
         def relation(node, end):
             joined = torch.cat([projections[:, node], projections[:, end]])
