@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["moment", "mpfa", "tgn", "jodie"])
     args = parser.parse_intermixed_args()
     parts, steps = (("steps", "sigterm"), 12) if args.quick else (args.parts, 20)
-    large = [dataset for dataset in args.datasets if dataset != "yelp_1pct"]
+    large = [dataset for dataset in args.datasets if dataset != "yelp_1pct"] or args.datasets
 
     with tempfile.TemporaryDirectory() as runs:
 
@@ -190,7 +190,7 @@ def main() -> None:
             for model in args.models
         ]
         if "sigterm" in parts:
-            cases.append(case("sigterm", (large or args.datasets)[0], "mpfa", "train.start_fraction=0.9"))
+            cases.append(case("sigterm", large[0], "mpfa", "train.start_fraction=0.9"))
         for config in {config.data.path: config for *_, config in cases}.values():
             warm_cache(config)
         if cases:
