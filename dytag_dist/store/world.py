@@ -37,14 +37,13 @@ class World:
     @classmethod
     def join(cls, device: str = "auto") -> Self:
         """This process and, if torch.distributed is initialised, its peers."""
+        on_gpu = device == "cuda" or (device == "auto" and torch.cuda.is_available())
+        home = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         if not dist.is_initialized():
-            on_gpu = device == "cuda" or (device == "auto" and torch.cuda.is_available())
-            return cls(torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"))
-        rank, size, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
-        if "nccl" not in dist.get_backend():
-            return cls(torch.device("cpu"), rank, size, group, group)
-        gpu = torch.device("cuda", torch.cuda.current_device())
-        return cls(gpu, rank, size, group, dist.new_group(backend="gloo"))
+            return cls(home)
+        group = dist.group.WORLD  # gloo on GPUs too, where workers share one
+        host_group = dist.new_group(backend="gloo") if "nccl" in dist.get_backend() else group
+        return cls(home, dist.get_rank(), dist.get_world_size(), group, host_group)
 
     def split(self, groups: int) -> Self:
         """This worker's group, of `groups` equal runs of ranks."""

@@ -69,10 +69,10 @@ class Machine:
 
     @classmethod
     def here(cls, config: Config, device: torch.device, workers: int) -> Self:
-        budget, gpu = config.memory.device, device.type == "cuda"
+        budget, gpu = int(config.memory.device or 0), device.type == "cuda"
         if gpu:
             budget = min(_gpu_memory(device), budget or sys.maxsize)
-        return cls(gpu, budget or 0, host_budget(config, workers), free_disk(config), workers)
+        return cls(gpu, budget, host_budget(config, workers), free_disk(config), workers)
 
     @classmethod
     def smallest(cls, config: Config, world: World) -> Self:
