@@ -125,9 +125,7 @@ class Trainer:
         train, progress = self.config.train, self.progress
         out_of_steps = progress.step >= (train.max_steps or math.inf)
         return (
-            out_of_steps
-            or progress.epoch >= train.epochs
-            or progress.validations_since_best >= self.patience
+            out_of_steps or progress.epoch >= train.epochs or progress.validations_since_best >= self.patience
         )
 
     def _epoch_has_ended(self) -> bool:
