@@ -13,8 +13,7 @@ from dytag_dist.training.checkpoints import Checkpoints
 from dytag_dist.training.control import Control
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.saving import Saver
-from tests.support.runs import figures, step_values, tiny_config, train
-from tests.support.stopping import train_until_stopped
+from tests.support.runs import figures, step_values, tiny_config, train, train_until_stopped
 from tests.support.streams import random_events, write_stream
 
 OFTEN = {"train.checkpoint_steps": 2}

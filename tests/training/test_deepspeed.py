@@ -15,8 +15,15 @@ from dytag_dist.training.checkpoints import Checkpoints
 from dytag_dist.training.deepspeed_strategy import Packing
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.strategies import build_strategy
-from tests.support.runs import LINK_MODELS, figures, open_workspace, step_values, tiny_config, train
-from tests.support.stopping import train_until_stopped
+from tests.support.runs import (
+    LINK_MODELS,
+    figures,
+    open_workspace,
+    step_values,
+    tiny_config,
+    train,
+    train_until_stopped,
+)
 
 # Windows of 16 or more events are cut into batches of 2 to 4: on three workers, uneven or leaving one idle.
 UNEVEN = {"train.batch_size": 4, "train.max_steps": 14, "train.start_fraction": 0.3}
