@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_configuration_page_lists_exactly_the_keys():
     keys = set(Config.dotted_keys())
+    keys = {key for key in keys if key.count(".") < 2}  # deeper ones are fields of a list's items
     keys -= {key.rpartition(".")[0] for key in keys}
     for name in MODELS:
         keys |= set(model_class(name).Settings.dotted_keys("model."))

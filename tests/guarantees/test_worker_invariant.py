@@ -19,6 +19,7 @@ from tests.support.runs import (
     tiny_config,
     train,
 )
+from tests.support.scoring import evaluator
 
 
 def final_memory(config):
@@ -31,16 +32,26 @@ def final_memory(config):
     return [table.shard for table in (memory.rows, memory.clock, memory.records)]
 
 
+def final_scores(config):
+    workspace = open_workspace(config)
+    workspace.model.load_state_dict(Checkpoints(RunFolder(config.run.dir).checkpoints).newest().weights())
+    events, memory = workspace.splits.periods["validation"], workspace.new_memory(workspace.world)
+    return evaluator(workspace).outcomes("validation", events, memory).numpy()
+
+
 def assert_same_runs(gloo, dataset, folder, model, changes, worker_counts):
     alone = tiny_config(dataset, folder / "1", model, changes)
-    expected = figures(train(alone))
+    expected, scores = figures(train(alone)), final_scores(alone)
     for workers in worker_counts:
         config = tiny_config(dataset, folder / str(workers), model, changes)
         metrics = gloo.run(workers, train, config)[0]
         assert metrics["workers"] == workers
         np.testing.assert_allclose(step_values(config), step_values(alone), rtol=2e-4)
-        # Rounding may swap two close scores, which moves a figure over so few events by this much.
-        assert figures(metrics) == pytest.approx(expected, abs=5e-3)
+        np.testing.assert_allclose(gloo.run(workers, final_scores, config)[0], scores, atol=1e-4)
+        # The scores agree, but rounding may split two that tie, which moves a figure by part of one event.
+        for (period, part, name), value in figures(metrics).items():
+            one_tie = 0.5 / max(1, metrics[period][part]["events"])
+            assert value == pytest.approx(expected[period, part, name], abs=one_tie)
         torch.testing.assert_close(final_memory(config), final_memory(alone), atol=2e-4, rtol=1e-3)
 
 
