@@ -77,7 +77,7 @@ class _Table(ShardedTable):
         segments, rows = self.memory.segments, self.shard.new_empty(len(events), self.shard.shape[1])
         starts = torch.tensor([segment.start for segment in segments], dtype=torch.int64)
         owners = torch.searchsorted(starts, events, right=True) - 1
-        for number in owners.unique().tolist():
+        for number in owners[owners >= 0].unique().tolist():  # before any segment, callers want no row
             served = (owners == number).nonzero()[:, 0]
             rows.index_copy_(0, served, select(segments[number], served))
         return rows

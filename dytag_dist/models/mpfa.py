@@ -119,5 +119,6 @@ class MPFA(MemoryModel):
 def _oriented(records: Rows, outgoing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The partner's embedding, the node's own, and the node's Δt, at each event of the history."""
     halves = records.values.view(2 * len(records.values), -1)
-    embeddings, own = halves[:, :-1], 2 * records.index + ~outgoing
-    return take(embeddings, own ^ 1), take(embeddings, own), halves[own, -1]
+    slots = 2 * records.index + ~outgoing
+    own, partner = take(halves, slots), take(halves, slots ^ 1)  # whole rows, or each would copy the table
+    return partner[..., :-1], own[..., :-1], own[..., -1]

@@ -119,10 +119,8 @@ class NodeMemory:
     def read_records(self, events: Tensor) -> Rows:
         """Zeros for event -1, and for events of the open window, lest a score depend on the batch size."""
         ids, index = torch.where(events < self.window, events, -1).unique(return_inverse=True)
-        real = ids[ids >= 0]
-        values = self.records.read(Route(real, self.world), self.world.device)
-        if len(real) < len(ids):
-            values = torch.nn.functional.pad(values, (0, 0, 1, 0))
+        values = self.records.read(Route(ids.clamp(min=0), self.world), self.world.device)
+        values[: int((ids < 0).sum())] = 0
         return Rows(index.to(values.device), values)
 
     def stage(self, batch: Tensor, events: Tensor, writes: Writes) -> None:
