@@ -9,7 +9,7 @@ from dytag_dist.cli import main
 from dytag_dist.config import load_config
 from dytag_dist.models.registry import model_settings
 from dytag_dist.storage import Location
-from tests.support.runs import figures
+from tests.support.runs import assert_same_figures, figures
 from tests.support.streams import write_stream
 
 TINY = ["model.dim=8", "train.epochs=1", "train.batch_size=40"]
@@ -51,7 +51,7 @@ def test_a_file_becomes_a_model_on_two_ray_workers_with_everything_on_s3(s3, tmp
     )
     one, two = (Location(f"{s3}/{name}/metrics.json").read_json() for name in ("one", "two"))
     assert (one["workers"], two["workers"]) == (1, 2)
-    assert figures(two) == pytest.approx(figures(one), abs=5e-3)
+    assert_same_figures(figures(two), figures(one))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.support.runs import LINK_MODELS, figures, step_values, tiny_config, train, train_until_stopped
+from tests.support.runs import (
+    LINK_MODELS,
+    assert_same_figures,
+    assert_same_steps,
+    figures,
+    step_values,
+    tiny_config,
+    train,
+    train_until_stopped,
+)
 
 
 @pytest.mark.parametrize("model", LINK_MODELS)
@@ -38,5 +47,5 @@ def test_a_run_continues_on_other_numbers_of_workers(model, gloo, small_dataset,
     for workers, batches in ((3, 5), (1, 4), (2, 4)):
         gloo.run(workers, train_until_stopped, broken, batches)
     metrics = gloo.run(3, train, broken)[0]
-    np.testing.assert_allclose(step_values(broken), step_values(unbroken), rtol=2e-4)
-    assert figures(metrics) == pytest.approx(figures(expected), abs=5e-3)
+    assert_same_steps(step_values(broken), step_values(unbroken))
+    assert_same_figures(figures(metrics), figures(expected))

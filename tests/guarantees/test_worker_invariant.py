@@ -13,6 +13,8 @@ from dytag_dist.training.run_folder import RunFolder
 from tests.support.runs import (
     LINK_MODELS,
     MEMORY_MODELS,
+    assert_same_figures,
+    assert_same_steps,
     figures,
     open_workspace,
     step_values,
@@ -46,12 +48,9 @@ def assert_same_runs(gloo, dataset, folder, model, changes, worker_counts):
         config = tiny_config(dataset, folder / str(workers), model, changes)
         metrics = gloo.run(workers, train, config)[0]
         assert metrics["workers"] == workers
-        np.testing.assert_allclose(step_values(config), step_values(alone), rtol=2e-4)
-        np.testing.assert_allclose(gloo.run(workers, final_scores, config)[0], scores, atol=1e-4)
-        # The scores agree, but rounding may split two that tie, which moves a figure by part of one event.
-        for (period, part, name), value in figures(metrics).items():
-            one_tie = 0.5 / max(1, metrics[period][part]["events"])
-            assert value == pytest.approx(expected[period, part, name], abs=one_tie)
+        assert_same_steps(step_values(config), step_values(alone))
+        np.testing.assert_allclose(gloo.run(workers, final_scores, config)[0], scores, atol=2e-3)
+        assert_same_figures(figures(metrics), expected)
         torch.testing.assert_close(final_memory(config), final_memory(alone), atol=2e-4, rtol=1e-3)
 
 

@@ -15,7 +15,7 @@ from dytag_dist.training.pacing import Pacer
 from dytag_dist.training.prompts import Prompts
 from dytag_dist.training.run_folder import RunFolder
 from tests.support.encoders import plain_vectors, save_tiny_encoder, scaled
-from tests.support.runs import figures, open_workspace, step_values, tiny_config, train
+from tests.support.runs import assert_same_steps, figures, open_workspace, step_values, tiny_config, train
 from tests.support.scoring import true_pair_scores
 
 LANGUAGE_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -90,7 +90,7 @@ def test_three_workers_agree_with_one_on_cached_readings(taught, gloo):
     alone, shared = (taught(name, {"train.batch_size": 2, "train.epochs": 1}) for name in "ab")
     expected = figures(train(alone))
     assert figures(gloo.run(3, train, shared)[0]) == pytest.approx(expected, abs=0.03)
-    np.testing.assert_allclose(step_values(shared), step_values(alone), rtol=2e-4)
+    assert_same_steps(step_values(shared), step_values(alone))
 
 
 def test_only_the_parts_that_training_reaches_are_read(taught, reviews, monkeypatch):

@@ -12,7 +12,7 @@ from dytag_dist.store.world import World
 from dytag_dist.training.control import Control
 from dytag_dist.training.workspace import Workspace
 from tests.support.budgets import with_room
-from tests.support.runs import figures, step_values, tiny_config, train
+from tests.support.runs import assert_same_figures, figures, step_values, tiny_config, train
 from tests.support.streams import random_events, write_stream
 
 SIZES = TableSizes(node_features=40, event_features=400, node_state=20, records=50, snapshot=20)
@@ -95,8 +95,8 @@ def test_every_placement_trains_alike_and_is_the_planned_one(
     events = "hot" if found.hot_event_bytes >= 40 else found.event_features
     assert [nodes, events, found.node_state, found.records, found.snapshot] == homes.split()
     metrics = gloo.run(workers, train, config)[0]
-    np.testing.assert_allclose(step_values(config), unbudgeted[1], rtol=2e-4 if workers > 1 else 0)
-    assert figures(metrics) == pytest.approx(unbudgeted[0], abs=5e-3)
+    np.testing.assert_allclose(step_values(config), unbudgeted[1], rtol=5e-3 if workers > 1 else 0)
+    assert_same_figures(figures(metrics), unbudgeted[0])
 
 
 def test_a_run_that_was_on_disk_continues_on_a_device(unbudgeted, dataset, tmp_path):

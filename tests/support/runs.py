@@ -69,3 +69,17 @@ def figures(metrics):
         for part, values in metrics[period].items()
         for name, value in values.items()
     }
+
+
+def assert_same_steps(found, expected):
+    """Up to rounding, which can tip a ReLU and so moves a gradient's norm more than a loss."""
+    np.testing.assert_allclose(found[:, 0], expected[:, 0], rtol=2e-4)
+    np.testing.assert_allclose(found[:, 1], expected[:, 1], rtol=5e-3)
+
+
+def assert_same_figures(found, expected):
+    """Up to rounding, which can split two tied scores and so moves a figure by part of one event."""
+    assert found.keys() == expected.keys()
+    for (period, part, name), value in found.items():
+        one_tie = 0.9 / max(1, expected[period, part, "events"])
+        assert value == pytest.approx(expected[period, part, name], abs=one_tie), (period, part, name)

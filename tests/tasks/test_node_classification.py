@@ -14,6 +14,8 @@ from dytag_dist.training.resolving import resolve
 from dytag_dist.training.run_folder import RunFolder
 from tests.support.runs import (
     LINK_MODELS,
+    assert_same_figures,
+    assert_same_steps,
     figures,
     open_workspace,
     step_values,
@@ -88,8 +90,8 @@ def test_a_run_stopped_in_either_stage_ends_on_three_workers_as_on_one(gloo, sma
     gloo.run(3, train_until_stopped, broken, 12)
     metrics = gloo.run(3, train, broken)[0]
     assert 0 < metrics["resumed_from_step"] < metrics["steps"]
-    np.testing.assert_allclose(step_values(broken), step_values(unbroken), rtol=2e-4)
-    assert figures(metrics) == pytest.approx(figures(expected), abs=5e-3)
+    assert_same_steps(step_values(broken), step_values(unbroken))
+    assert_same_figures(figures(metrics), figures(expected))
 
 
 def test_auc_keeps_the_order_of_confident_scores(small_dataset, tmp_path):

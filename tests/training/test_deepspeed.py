@@ -3,7 +3,6 @@
 import os
 import sys
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +16,8 @@ from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.strategies import build_strategy
 from tests.support.runs import (
     LINK_MODELS,
+    assert_same_figures,
+    assert_same_steps,
     figures,
     open_workspace,
     step_values,
@@ -53,8 +54,8 @@ def plain(small_dataset, tmp_path_factory):
 
 
 def assert_same(config, metrics, plain_config, plain_metrics):
-    np.testing.assert_allclose(step_values(config), step_values(plain_config), rtol=2e-4)
-    assert figures(metrics) == pytest.approx(figures(plain_metrics), abs=5e-3)
+    assert_same_steps(step_values(config), step_values(plain_config))
+    assert_same_figures(figures(metrics), figures(plain_metrics))
 
 
 def newest(config):
@@ -104,7 +105,7 @@ def test_dropout_and_autocast_reach_the_model(precision, plain, small_dataset, t
     changes = UNEVEN | {"model.dropout": 0.3, "train.precision": precision, "train.max_steps": 3}
     config = tiny_config(small_dataset, tmp_path, "mpfa", changes | zero(2))
     train(config)
-    np.testing.assert_allclose(step_values(config), step_values(plain("mpfa", changes)[0]), rtol=2e-4)
+    assert_same_steps(step_values(config), step_values(plain("mpfa", changes)[0]))
     assert {value.dtype for value in newest(config).weights().values()} == {torch.float32}
 
 

@@ -6,7 +6,16 @@ from dytag_dist.api.training import evaluate
 from dytag_dist.errors import ConfigError, DataError
 from dytag_dist.training.course import Course
 from dytag_dist.training.run_folder import RunFolder
-from tests.support.runs import figures, open_workspace, step_values, tiny_config, train, train_until_stopped
+from tests.support.runs import (
+    assert_same_figures,
+    assert_same_steps,
+    figures,
+    open_workspace,
+    step_values,
+    tiny_config,
+    train,
+    train_until_stopped,
+)
 from tests.support.streams import random_events, write_stream
 
 
@@ -47,9 +56,7 @@ def test_raising_the_step_limit_continues_as_if_it_had_been_higher(small_dataset
 def test_evaluate_gives_the_figures_of_the_run(model, protocol, small_dataset, tmp_path):
     metrics = train(tiny_config(small_dataset, tmp_path, model, {"protocol": protocol, "model.dropout": 0.1}))
     assert figures(evaluate(str(tmp_path), {"cluster.device": "cpu"})) == figures(metrics)
-    assert figures(evaluate(str(tmp_path), {"eval.batch_size": 5})) == pytest.approx(
-        figures(metrics), abs=2e-3
-    )
+    assert_same_figures(figures(evaluate(str(tmp_path), {"eval.batch_size": 5})), figures(metrics))
     with pytest.raises(ConfigError, match=r"model\.dim was 8, now 16"):
         evaluate(str(tmp_path), {"model.dim": 16})
 
@@ -120,7 +127,7 @@ def test_the_throughput_mode_resumes_and_evaluates_exactly(gloo, small_dataset, 
     unbroken, broken = (tiny_config(small_dataset, tmp_path / name, "mpfa", changes) for name in "ab")
     metrics = gloo.run(2, train, unbroken)[0]
     assert metrics["waived_guarantees"] == ["worker-invariant"]
-    assert figures(evaluate(unbroken.run.dir)) == pytest.approx(figures(metrics), abs=2e-3)
+    assert_same_figures(figures(evaluate(unbroken.run.dir)), figures(metrics))
     gloo.run(2, train_until_stopped, broken, 19)
     assert gloo.run(4, train, broken)[0]["resumed_from_step"] > metrics["steps"] / 3
-    np.testing.assert_allclose(step_values(broken), step_values(unbroken), rtol=2e-4)
+    assert_same_steps(step_values(broken), step_values(unbroken))
