@@ -11,7 +11,6 @@ from typing import Any, Self, get_args
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock
 
 from dytag_dist.data.dataset import MANIFESTS, Dataset, as_column, manifest_file, versions
 from dytag_dist.data.manifest import FIRST_NUMBER, Layout, Manifest, Shard, Table
@@ -22,7 +21,6 @@ TABLES: tuple[Table, ...] = get_args(Table)
 SHARD_ROWS = 1 << 20
 TEXT_SHARD_ROWS = 1 << 15  # small, since encoding is spread and resumed by shard
 SHARD_BYTES = 64 << 20  # bounds the fixed-width part of a shard
-LOCK_SECONDS = 60
 
 _DEFAULTS = {"text": 0, "label": -1, "side": 0, "vector": 0}
 
@@ -185,13 +183,6 @@ class DatasetWriter:
 def _create(file: Location, text: str) -> bool:
     """Writes the file unless it exists. Of two writers that race, exactly one is told True."""
     content = text.encode()
-    with file.access() as (fs, path):
-        if file.is_local:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(Path(path).with_name(".lock"), timeout=LOCK_SECONDS):
-                if not file.exists():
-                    file.write_bytes(content)
-        elif not file.exists():
-            with contextlib.suppress(FileExistsError):
-                fs.pipe_file(path, content, mode="create")  # a conditional write on S3 and GCS
+    file.create_exclusively(content)
+    # Read back, since a store may answer "exists" to a repeat of our own request.
     return file.read_bytes() == content
