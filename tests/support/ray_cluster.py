@@ -1,7 +1,6 @@
 """A real two-node Ray cluster on loopback, with the Jobs API, a token, and a cache for each node."""
 
 import os
-import socket
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +36,8 @@ def _start_nodes(folder):
     os.chdir(folder)
     common = {"num_cpus": CPUS_PER_NODE, "num_gpus": 0, "object_store_memory": 2**27}
     with patch.dict(os.environ, DYTAG_CACHE=head_cache):
-        head = keeper.start_node(folder, "head", head=True, dashboard_port=_free_port(), **common)
+        # With no port named, the dashboard binds the first free one; one chosen here could be taken by then.
+        head = keeper.start_node(folder, "head", head=True, dashboard_port=None, **common)
     (folder / "ray_current_cluster").write_text(head.gcs_address)
     with patch.dict(os.environ, DYTAG_CACHE=other_cache):
         own = {"temp_dir": str(folder / "other"), "webui": ""}
@@ -62,11 +62,6 @@ def _start_jobs_api(head, folder):
         patch.dict(os.environ, HOME=str(folder), RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/"),
     ):
         node.Node.start_api_server(head, include_dashboard=True, raise_on_failure=True)
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 if __name__ == "__main__":

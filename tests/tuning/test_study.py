@@ -78,7 +78,8 @@ def test_a_killed_study_ends_as_an_unbroken_one(pool, unbroken, small_dataset, t
     assert figures(tune(config)["metrics"]) == figures(result["metrics"])
     assert outcomes(tmp_path) == outcomes(folder)
     assert list(dict.fromkeys(pool.validations)) == validations
-    assert len(pool.validations) <= len(validations) + 1
+    # The kill may also lose the checkpoint that was still being written, and then the one before validates.
+    assert len(pool.validations) <= len(validations) + 2
 
 
 def test_a_finished_study_does_nothing_and_refuses_other_settings_or_data(
