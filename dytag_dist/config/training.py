@@ -91,6 +91,9 @@ class EvalConfig(Section):
 class MemoryConfig(Section):
     device: ByteSize | None = Field(None, description="Device memory a worker may use; else all it has.")
     host: ByteSize | None = Field(None, description="Host memory a machine may use; else all it has.")
+    index: Literal["auto", "host"] = Field(
+        "auto", description="`auto` samples on a GPU that holds the index."
+    )
 
 
 class RunConfig(Section):

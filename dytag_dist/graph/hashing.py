@@ -18,7 +18,7 @@ def _scramble(state: Tensor, shift: int) -> Tensor:
 
 def keyed_integers(*keys: int | Tensor) -> Tensor:
     """Uniform non-negative int64s, in the broadcast shape of the keys: SplitMix64, chained over them."""
-    state = torch.zeros((), dtype=torch.int64)
+    state = torch.zeros((), dtype=torch.int64, device="cpu")  # so that plain integers cost no GPU launch
     for key in keys:
         state = state + key + _GOLDEN
         state = _scramble(_scramble(_scramble(state, 30) * _FIRST, 27) * _SECOND, 31)

@@ -15,6 +15,9 @@ class TemporalIndex:
         self.keys = keys
         self.stride = events + 1
 
+    def to(self, device: torch.device) -> "TemporalIndex":
+        return TemporalIndex(self.keys.to(device), self.stride - 1)
+
     def span(self, owners: Tensor, cuts: Tensor) -> tuple[Tensor, Tensor]:
         """Where each owner's events before its cut begin and end among the keys."""
         base = owners * self.stride

@@ -29,8 +29,15 @@ class PairIndex:
     Withholding a node removes all of a pair's events or none, so training needs no index of its own.
     """
 
-    def __init__(self, graph: GraphArrays, cache: MachineCache) -> None:
-        self._graph, self._cache = graph, cache
+    def __init__(self, graph: GraphArrays, cache: MachineCache, device: torch.device | str = "cpu") -> None:
+        self._graph, self._cache, self._device = graph, cache, device
+
+    def to(self, device: torch.device) -> "PairIndex":
+        return PairIndex(self._graph, self._cache, device)
+
+    @property
+    def is_built(self) -> bool:
+        return "_built" in vars(self)
 
     def before(self, src: Tensor, dst: Tensor, cuts: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Each pair's number of events before its cut, and the last `count`. An unknown node has none."""
@@ -45,8 +52,8 @@ class PairIndex:
     def _built(self) -> tuple[Tensor, TemporalIndex]:
         graph = self._graph
         arrays = self._cache.arrays({"kind": "pairs", "graph": graph.fingerprint}, self._build)
-        keys = torch.from_numpy(arrays["keys"])
-        return torch.from_numpy(arrays["pairs"]), TemporalIndex(keys, graph.events)
+        pairs, keys = (torch.from_numpy(arrays[name]).to(self._device) for name in ("pairs", "keys"))
+        return pairs, TemporalIndex(keys, graph.events)
 
     def _build(self, folder: Path) -> None:
         graph = self._graph

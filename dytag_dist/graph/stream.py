@@ -1,7 +1,7 @@
 """The event stream as tensors, and the histories that can be read from it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -49,6 +49,11 @@ class Stream:
         return cls(
             tensor(graph.src), tensor(graph.dst), tensor(graph.time), index, scale, PairIndex(graph, cache)
         )
+
+    def to(self, device: torch.device) -> Self:
+        """A copy that answers on the device, under `with device`."""
+        parts = {name: part.to(device) for name, part in vars(self).items() if hasattr(part, "to")}
+        return replace(self, **parts)
 
     def cuts(self, times: Tensor) -> Tensor:
         """How many events are strictly earlier than each time."""

@@ -14,9 +14,9 @@ from dytag_dist.inference.replay import Replay
 from dytag_dist.inference.trained import Frozen
 from dytag_dist.models.base import Model, NodeModel, Output
 from dytag_dist.models.layers.decoder import PairDecoder
+from dytag_dist.store.transfers import to_device
 from dytag_dist.store.view import GraphView
 from dytag_dist.training.control import Control
-from dytag_dist.training.feed import to_device
 
 _EVALUATION_EPOCH = -1
 _SECONDS_BETWEEN_MESSAGES = 0.25

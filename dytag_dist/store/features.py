@@ -11,6 +11,7 @@ from torch import Tensor
 from dytag_dist.data.arrays import Features
 from dytag_dist.store.paging import MappedRows
 from dytag_dist.store.table import Route, ShardedTable
+from dytag_dist.store.transfers import moved
 from dytag_dist.store.world import World
 
 FeatureHome = Literal["copied", "sharded", "mapped"]
@@ -30,7 +31,7 @@ class FeatureTable:
         self, features: Features, world: World, home: FeatureHome = "mapped", hot: Tensor | None = None
     ) -> None:
         """`hot` lists, sorted, the rows of a mapped table that the device keeps."""
-        self.rows = torch.from_numpy(features.rows)
+        self.rows = self.device_rows = torch.from_numpy(features.rows)
         self.vectors = torch.from_numpy(features.vectors)
         self.width = self.vectors.shape[1]
         self.world = world
@@ -47,9 +48,16 @@ class FeatureTable:
             self.on_device = None if hot is None else self._loaded(hot)
             self._file = MappedRows(features.vectors)
 
+    def locate_on_device(self) -> None:
+        """Lets `locate` also take ids that are on the device."""
+        self.device_rows = self.rows.to(self.world.device)
+
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct rows of some nodes or events, and an index into them. Id -1 has the zero row."""
-        return (self.rows[ids] * (ids >= 0)).unique(return_inverse=True)
+        rows = self.rows if ids.is_cpu else self.device_rows
+        distinct, index = (rows[ids] * (ids >= 0)).unique(return_inverse=True)
+        is_copied = self.on_device is not None and self.hot is None
+        return distinct if is_copied else distinct.cpu(), index  # the host finds rows that are elsewhere
 
     def fetch(self, rows: Tensor) -> Tensor:
         """Float32 vectors on the device. A collective if the table is sharded."""
@@ -59,19 +67,19 @@ class FeatureTable:
         if self.on_device is None:
             return self._streamed(rows).float()
         if self.hot is None:
-            return self.on_device.index_select(0, rows.to(device)).float()
+            return self.on_device.index_select(0, moved(rows, device)).float()
         slots = torch.searchsorted(self.hot, rows).clamp(max=len(self.hot) - 1)
         cold = (self.hot[slots] != rows).nonzero()[:, 0]
-        vectors = self.on_device.index_select(0, slots.to(device))
-        return vectors.index_copy_(0, cold.to(device), self._streamed(rows[cold])).float()
+        vectors = self.on_device.index_select(0, moved(slots, device))
+        return vectors.index_copy_(0, moved(cold, device), self._streamed(rows[cold])).float()
 
     def read(self, ids: Tensor) -> Rows:
         rows, index = self.locate(ids)
-        return Rows(index.to(self.world.device), self.fetch(rows))
+        return Rows(moved(index, self.world.device), self.fetch(rows))
 
     def _streamed(self, rows: Tensor) -> Tensor:
         assert self._file is not None
-        return self._file.select(rows).to(self.world.device)
+        return moved(self._file.select(rows), self.world.device)
 
     def _loaded(self, rows: Tensor) -> Tensor:
         loaded = self.vectors.new_empty((len(rows), self.width), device=self.world.device)

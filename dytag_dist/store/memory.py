@@ -18,6 +18,7 @@ from dytag_dist.graph.stream import Stream
 from dytag_dist.store.features import FeatureTable, Rows
 from dytag_dist.store.paging import moved_to_disk
 from dytag_dist.store.table import Home, Route, ShardedTable
+from dytag_dist.store.transfers import moved
 from dytag_dist.store.world import World
 
 Part = dict[str, Tensor]
@@ -99,29 +100,30 @@ class NodeMemory:
         )
 
     def read(self, nodes: Tensor) -> NodeRows:
-        """`nodes` are distinct."""
+        """`nodes` are distinct, and on the host, which works out every shape without asking the device."""
         route = Route(nodes, self.world)
         last_event = self.clock.read(route, nodes.device)[:, 0] - 1
         written = last_event >= 0
-        rows = self.rows.read(Route(nodes[written], self.world), self.world.device)
+        route = route.narrowed(written, lambda owned: self.clock.get(owned)[:, 0] > 0)
+        rows = self.rows.read(route, self.world.device)
         memory, message, features = rows.tensor_split(
             [self.layout.memory, self.layout.memory + self.layout.message], dim=1
         )
         if self.layout.aggregation == "mean":
             event = Rows(torch.arange(len(rows), device=rows.device), features)
         elif self.layout.aggregation == "sum":
-            event = Rows(last_event[:0])
+            event = Rows(rows.new_empty(0, dtype=torch.int64), features)
         else:
             event = self.features.read(last_event[written])
         slots = torch.where(written, written.cumsum(0) - 1, len(rows))
-        return NodeRows(slots.to(rows.device), memory, message, event, last_event)
+        return NodeRows(moved(slots, rows.device), memory, message, event, last_event)
 
     def read_records(self, events: Tensor) -> Rows:
         """Zeros for event -1, and for events of the open window, lest a score depend on the batch size."""
         ids, index = torch.where(events < self.window, events, -1).unique(return_inverse=True)
         values = self.records.read(Route(ids.clamp(min=0), self.world), self.world.device)
         values[: int((ids < 0).sum())] = 0
-        return Rows(index.to(values.device), values)
+        return Rows(moved(index, values.device), values)
 
     def stage(self, batch: Tensor, events: Tensor, writes: Writes) -> None:
         """Takes the writes of `events`, this worker's share of `batch`; a filler event's are dropped."""
@@ -134,9 +136,9 @@ class NodeMemory:
         order = torch.cat([2 * events, 2 * events + 1])
         keys = torch.stack([nodes, order, torch.ones_like(nodes)], dim=1)
         keys, rows = self._one_per_node(keys, torch.cat([part.detach().float() for part in values], dim=1))
-        self.staged.append((keys, rows.to(self.rows.shard.device)))
+        self.staged.append((keys, moved(rows, self.rows.shard.device)))
         if writes.record is not None and len(batch):
-            self.records.write(Route(events, self.world), writes.record[:count].detach().float())
+            self.records.write(Route.of_shares(batch, self.world), writes.record[:count].detach().float())
             self.recorded = range(self.recorded.start if self.recorded else int(batch[0]), int(batch[-1]) + 1)
 
     def open_window(self, start: int) -> None:
@@ -144,12 +146,11 @@ class NodeMemory:
         if start == self.window:
             return
         keys, rows = self._staged_together()
-        route = Route(keys[:, _NODE], self.world)
-        keys, rows = route.to_owners(keys), route.to_owners(rows.to(self.world.device))
         if self.world.size > 1:
-            keys, rows = self._one_per_node(keys, rows)
+            route = Route(keys, self.world)
+            keys, rows = self._one_per_node(route.ids, route.to_owners(rows))
         if self.layout.aggregation == "mean":
-            rows[:, self.layout.memory :] /= keys[:, _COUNT, None].to(rows.device)
+            rows[:, self.layout.memory :] /= moved(keys[:, _COUNT, None], rows.device)
         self.rows.put(keys[:, _NODE], rows)
         self.clock.put(keys[:, _NODE], keys[:, _ORDER, None] // 2 + 1)
         self.window, self.staged = start, []
@@ -200,20 +201,20 @@ class NodeMemory:
         by_age = keys[:, _ORDER].argsort()
         nodes, slots = keys[by_age, _NODE].unique(return_inverse=True)
         newest = by_age[torch.zeros_like(nodes).scatter_reduce_(0, slots, torch.arange(len(keys)), "amax")]
-        kept_keys, kept = keys[newest], rows.index_select(0, newest.to(rows.device))
+        kept_keys, kept = keys[newest], rows.index_select(0, moved(newest, rows.device))
         if self.layout.aggregation != "last":
             slots = slots[by_age.argsort()]
             kept_keys[:, _COUNT] = torch.zeros_like(nodes).index_add_(0, slots, keys[:, _COUNT])
             messages = slice(self.layout.memory, None)
             faded = self._faded(rows[:, messages], keys[:, _ORDER] // 2, kept_keys[slots, _ORDER] // 2)
-            kept[:, messages].zero_().index_add_(0, slots.to(rows.device), faded)
+            kept[:, messages].zero_().index_add_(0, moved(slots, rows.device), faded)
         return kept_keys, kept
 
     def _faded(self, messages: Tensor, events: Tensor, until: Tensor) -> Tensor:
         if not any(self.layout.fading):
             return messages
         gaps = self.stream.scale.gaps(self.stream.time[until], self.stream.time[events])
-        weights = (-gaps[:, None] * torch.tensor(self.layout.fading)).exp().to(messages.device)
+        weights = moved((-gaps[:, None] * torch.tensor(self.layout.fading)).exp(), messages.device)
         return (messages.unflatten(1, (weights.shape[1], -1)) * weights[..., None]).flatten(1)
 
     @staticmethod

@@ -1,5 +1,7 @@
 """A table whose row `i` belongs to rank `i % world.size`."""
 
+from collections.abc import Callable
+from copy import copy
 from pathlib import Path
 from typing import Literal, Self
 
@@ -8,24 +10,45 @@ import torch
 from torch import Tensor
 
 from dytag_dist.store.paging import MappedRows, zeros_on_disk
+from dytag_dist.store.transfers import moved
 from dytag_dist.store.world import World
 
 Home = Literal["device", "host", "disk"]
 
 
 class Route:
-    """Brings rows to their owners and back. Making one is a collective; several tables can then use it."""
+    """Brings rows to their owners and back. Several tables can use one. Its ids are on the host."""
 
     def __init__(self, ids: Tensor, world: World) -> None:
+        """A collective. Ids may come as the first column of a matrix, whose other columns travel along."""
         self.world = world
         self.ids = ids  # the ids that reach this owner
         if world.size > 1:
-            owners = ids % world.size
-            self.order = owners.argsort(stable=True)
-            counts = owners.bincount(minlength=world.size)
             ones = [1] * world.size
-            self.sent, self.received = counts.tolist(), world.exchange(counts, ones, ones).tolist()
+            self._group(ids if ids.dim() == 1 else ids[:, 0])
+            self.received = world.exchange(torch.tensor(self.sent), ones, ones).tolist()
             self.ids = self.to_owners(ids)
+
+    @classmethod
+    def of_shares(cls, ids: Tensor, world: World) -> Self:
+        """For each worker's share of `ids`, which all of them know, so that nothing need be asked."""
+        route = cls.__new__(cls)
+        route.world, route.ids = world, ids
+        if world.size > 1:
+            route._group(ids[world.share(len(ids))])
+            shares = (world.share(len(ids), rank) for rank in range(world.size))
+            route._keep(ids % world.size == world.rank, [share.stop - share.start for share in shares])
+        return route
+
+    def narrowed(self, asked: Tensor, owned: Callable[[Tensor], Tensor]) -> Self:
+        """For the ids that the mask `asked` keeps, given that their owners can tell so from the ids."""
+        route = copy(self)
+        if self.world.size == 1:
+            route.ids = self.ids[asked]
+        else:
+            route._group(self._leaving[asked])
+            route._keep(owned(self.ids), self.received)
+        return route
 
     @property
     def slots(self) -> Tensor:
@@ -34,13 +57,22 @@ class Route:
     def to_owners(self, rows: Tensor) -> Tensor:
         if self.world.size == 1:
             return rows
-        return self.world.exchange(rows.index_select(0, self.order.to(rows.device)), self.sent, self.received)
+        ordered = rows.index_select(0, moved(self.order, rows.device))
+        return self.world.exchange(ordered, self.sent, self.received)
 
     def from_owners(self, rows: Tensor) -> Tensor:
         if self.world.size == 1:
             return rows
         arrived = self.world.exchange(rows, self.received, self.sent)
-        return arrived.index_select(0, self.order.argsort().to(rows.device))
+        return arrived.index_select(0, moved(self.order.argsort(), rows.device))
+
+    def _group(self, leaving: Tensor) -> None:
+        owners = leaving % self.world.size
+        self._leaving, self.order = leaving, owners.argsort(stable=True)
+        self.sent: list[int] = owners.bincount(minlength=self.world.size).tolist()
+
+    def _keep(self, kept: Tensor, from_each: list[int]) -> None:
+        self.ids, self.received = self.ids[kept], [int(part.sum()) for part in kept.split(from_each)]
 
 
 class ShardedTable:
@@ -63,7 +95,7 @@ class ShardedTable:
         return cls(file.tensor, world, file)
 
     def read(self, route: Route, device: torch.device) -> Tensor:
-        return route.from_owners(self._select(route.slots).to(device))
+        return route.from_owners(moved(self._select(route.slots), device))
 
     def write(self, route: Route, rows: Tensor) -> None:
         self.put(route.ids, route.to_owners(rows))
@@ -71,7 +103,7 @@ class ShardedTable:
     def put(self, ids: Tensor, rows: Tensor) -> None:
         """Writes rows that this worker owns."""
         home = self.shard.device
-        self.shard.index_copy_(0, (ids // self.world.size).to(home), rows.to(home))
+        self.shard.index_copy_(0, moved(ids // self.world.size, home), moved(rows, home))
 
     def get(self, ids: Tensor) -> Tensor:
         """A host copy of rows that this worker owns."""
@@ -85,4 +117,4 @@ class ShardedTable:
     def _select(self, slots: Tensor) -> Tensor:
         if self._file is not None:
             return self._file.select(slots)
-        return self.shard.index_select(0, slots.to(self.shard.device))
+        return self.shard.index_select(0, moved(slots, self.shard.device))

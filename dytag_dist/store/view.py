@@ -11,16 +11,18 @@ from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.stream import History, Stream
 from dytag_dist.store.features import FeatureTable, Rows
 from dytag_dist.store.memory import NodeMemory, NodeRows
+from dytag_dist.store.transfers import moved
 
 
 @dataclass
 class NodeState:
-    """Node memory for a batch. All but `nodes` is set when the batch's turn comes."""
+    """Node memory for a batch. The rows and ages are set when the batch's turn comes."""
 
     nodes: Tensor  # distinct
+    own: Tensor  # [queries] into `nodes`
+    neighbors: Tensor  # [queries, slots] into `nodes`; any node in an empty slot
+    times: Tensor  # [queries]
     rows: NodeRows = field(init=False)
-    own: Tensor = field(init=False)  # [queries] into `nodes`
-    neighbors: Tensor = field(init=False)  # [queries, slots] into `nodes`; any node in an empty slot
     age: Tensor = field(init=False)  # [queries] time since the node was last written; 0 if it never was
     neighbor_ages: Tensor = field(init=False)  # [queries, slots] the same, of the neighbours
 
@@ -67,22 +69,31 @@ class GraphView:
     def node_state(self, queries: Queries, neighbors: Tensor) -> NodeState:
         asked = torch.cat([queries.nodes[:, None], neighbors], dim=1)
         nodes, slots = torch.where(asked >= 0, asked, asked[:, :1]).unique(return_inverse=True)
-        state = NodeState(nodes)
+        state, on_host = NodeState(nodes, slots[:, 0], slots[:, 1:], queries.times), nodes.cpu()
 
         def fill(memory: NodeMemory) -> None:
-            state.rows = memory.read(nodes)
-            state.own, state.neighbors = slots[:, 0].to(self.device), slots[:, 1:].to(self.device)
-            last, now = state.rows.last_event[slots], queries.times[:, None]
-            ages = self.stream.scale.gaps(now, torch.where(last >= 0, self.stream.time[last], now))
-            state.age, state.neighbor_ages = ages[:, 0].to(self.device), ages[:, 1:].to(self.device)
+            state.rows = rows = memory.read(on_host)
+            then, written = (
+                moved(memory.stream.time[rows.last_event], self.device),
+                rows.slots < len(rows.memory),
+            )
+            slots, now = torch.cat([state.own[:, None], state.neighbors], dim=1), state.times[:, None]
+            ages = self.stream.scale.gaps(now, torch.where(written[slots], then[slots], now))
+            state.age, state.neighbor_ages = ages[:, 0], ages[:, 1:]
 
         self._state_requests.append(fill)
         return state
 
     def records(self, events: Tensor) -> Rows:
         """What the model wrote for each event; zeros until the event's window has closed."""
-        records = Rows(events)
-        self._state_requests.append(lambda memory: vars(records).update(vars(memory.read_records(events))))
+        distinct, index = events.unique(return_inverse=True)
+        records, on_host = Rows(index), distinct.cpu()
+
+        def fill(memory: NodeMemory) -> None:
+            found = memory.read_records(on_host)
+            records.index, records.values = found.index[records.index], found.values
+
+        self._state_requests.append(fill)
         return records
 
     def prefetch(self) -> None:

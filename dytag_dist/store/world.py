@@ -59,9 +59,10 @@ class World:
         """The same workers on a connection of its own, for another thread."""
         return self if self.size == 1 else replace(self, host_group=dist.new_group(backend="gloo"))
 
-    def share(self, count: int) -> slice:
-        """This worker's part of `count` items."""
-        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+    def share(self, count: int, rank: int | None = None) -> slice:
+        """A worker's part of `count` items; by default this one's."""
+        rank = self.rank if rank is None else rank
+        return slice(count * rank // self.size, count * (rank + 1) // self.size)
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

@@ -10,6 +10,8 @@ from dytag_dist.tasks.base import ExtraPairs
 from dytag_dist.training.feed import Feed
 from dytag_dist.training.workspace import Workspace
 
+_BATCHES_BETWEEN_READS = 32  # reading outcomes waits for the device
+
 
 class Outcomes:
     """What this worker has found for its shares of some batches."""
@@ -17,16 +19,25 @@ class Outcomes:
     def __init__(self) -> None:
         self.events: list[Tensor] = []
         self.values: list[Tensor] = []
+        self._unread: list[Tensor] = []
 
     def add(self, events: Tensor, values: Tensor) -> None:
         self.events.append(events)
-        self.values.append(values[: len(events)].cpu())  # without the filler
+        self._unread.append(values[: len(events)])  # without the filler
+        if len(self._unread) == _BATCHES_BETWEEN_READS:
+            self._read()
 
     def gather(self, world: World) -> Tensor:
         """All workers' values, in the order of their events. A collective."""
+        self._read()
         shares = world.gather((torch.cat(self.events).numpy(), torch.cat(self.values).numpy()))
         events, values = (torch.cat(list(map(torch.from_numpy, part))) for part in zip(*shares, strict=True))
         return values[events.argsort()]
+
+    def _read(self) -> None:
+        if self._unread:
+            self.values.append(torch.cat(self._unread).cpu())
+            self._unread = []
 
 
 class ExtraScorer:

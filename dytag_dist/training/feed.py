@@ -1,13 +1,13 @@
 """From batches of events to model inputs: the stage that needs no weights, and so can run ahead."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from copy import copy
-from dataclasses import dataclass, is_dataclass
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from dytag_dist.graph.batches import EventBatch
@@ -15,6 +15,7 @@ from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.stream import Stream
 from dytag_dist.models.base import Output
 from dytag_dist.store.memory import NodeMemory
+from dytag_dist.store.transfers import SideStream, moved, to_device
 from dytag_dist.store.view import GraphView
 from dytag_dist.store.world import World
 from dytag_dist.training.workspace import Workspace
@@ -61,6 +62,8 @@ class Feed:
     readings: Callable[[Tensor], Tensor] | None = None
 
     def over(self, batches: Iterable[EventBatch]) -> Iterator[Inputs]:
+        if self.world.device.type == "cuda":
+            return self._on_side_stream(batches)
         # Unless it emulates a device, a CPU does without: a thread would compete with the step for its cores.
         if self.world.device.type == "cpu" and not self.workspace.config.memory.device:
             return map(self.prepare, batches)
@@ -78,17 +81,30 @@ class Feed:
             share_columns=workspace.model.independent,
             scored=self.candidates is not None,
         )
-        view = GraphView(
-            stream, workspace.node_table, workspace.event_table, (workspace.config.train.seed, self.epoch)
-        )
-        planned = (queries, workspace.model.plan(view, queries), workspace.task.targets(events))
+        sampled, seed = workspace.device_streams.get(stream.index, stream), workspace.config.train.seed
+        view = GraphView(sampled, workspace.node_table, workspace.event_table, (seed, self.epoch))
+        if sampled is stream:
+            plan = workspace.model.plan(view, queries)
+        else:
+            queries = to_device(queries, device)
+            with device:  # so that a plan need not say where its new tensors go
+                plan = workspace.model.plan(view, queries)
         view.prefetch()
+        planned = (queries, plan, workspace.task.targets(events))
         queries, plan, targets = planned if device.type == "cpu" else to_device(planned, device)
-        readings = self.readings(events).to(device) if self.readings else None
+        readings = moved(self.readings(events), device) if self.readings else None
         return Inputs(batch, share, queries, plan, targets, view, readings)
 
+    def _on_side_stream(self, batches: Iterable[EventBatch]) -> Iterator[Inputs]:
+        # The thread has to end before the streams join.
+        with (
+            SideStream(self.world.device) as side,
+            closing(ahead(partial(side.make, self.prepare), batches)) as made,
+        ):
+            yield from map(side.take, made)
 
-def ahead(prepare: Callable[[EventBatch], T], batches: Iterable[EventBatch]) -> Iterator[T]:
+
+def ahead(prepare: Callable[[EventBatch], T], batches: Iterable[EventBatch]) -> Generator[T, None, None]:
     """`map`, with the next results being made in another thread."""
     with ThreadPoolExecutor(1) as thread:
         waiting: deque[Future[T]] = deque()
@@ -98,18 +114,3 @@ def ahead(prepare: Callable[[EventBatch], T], batches: Iterable[EventBatch]) -> 
                 yield waiting.popleft().result()
         for future in waiting:
             yield future.result()
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """Frozen dataclasses are copied. Others are changed in place, since the view has yet to fill them in."""
-    if isinstance(value, Tensor):
-        return value.to(device, non_blocking=True)
-    if isinstance(value, tuple | list):
-        return type(value)(to_device(item, device) for item in value)
-    if isinstance(value, dict):
-        return {key: to_device(item, device) for key, item in value.items()}
-    if not is_dataclass(value):
-        return value
-    moved = copy(value) if vars(type(value))["__dataclass_params__"].frozen else value
-    vars(moved).update(to_device(vars(value), device))
-    return moved

@@ -36,6 +36,7 @@ class Needs:
     replays_beside_training: bool  # whether validation makes node memory of its own
     training: Steps
     evaluation: Steps
+    reads_pairs: bool  # whether the model asks for the histories of pairs
 
     @classmethod
     def of(cls, workspace: Workspace, *, training: bool) -> Self:
@@ -67,6 +68,7 @@ class Needs:
             replays_beside_training=training and evaluates and mid_epoch,
             training=steps,
             evaluation=_evaluation_steps(workspace, probe) if evaluates else Steps(),
+            reads_pairs=bool(workspace.stream.pairs and workspace.stream.pairs.is_built),  # by the probe
         )
 
 

@@ -81,7 +81,7 @@ class StepMemory:
 class Probe:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = stand_in = copy(workspace)
-        stand_in.world = _ALONE
+        stand_in.world, stand_in.device_streams = _ALONE, {}
         stand_in.model = stand_in.new_model()
         stand_in.node_table = _BlankFeatures(*workspace.graph.node_features.vectors.shape)
         stand_in.event_table = _BlankFeatures(*workspace.graph.event_features.vectors.shape)

@@ -1,6 +1,8 @@
 """The files of a run."""
 
 import json
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +52,14 @@ class RunFolder:
 
     def _remove_partial_files(self) -> None:
         """Those of a killed attempt. A step's folder goes as a whole, when checkpoints are pruned."""
-        for folder in (self.location, self.tensorboard, self.checkpoints / RECORDS):
+        # At the top, the claim and a tracker may be writing just now.
+        for folder, age in ((self.location, 60), (self.tensorboard, 0), (self.checkpoints / RECORDS, 0)):
             for file in Path(folder.url).glob(".*.partial"):
-                if PARTIAL.fullmatch(file.name):
-                    (folder / file.name).remove()
+                with suppress(FileNotFoundError):
+                    if PARTIAL.fullmatch(file.name) and not (
+                        age and time.time() - file.stat().st_mtime < age
+                    ):
+                        (folder / file.name).remove()
 
     def metrics(self) -> dict[str, Any] | None:
         return self.metrics_file.read_json() if self.metrics_file.exists() else None

@@ -113,6 +113,8 @@ def estimate(needs: Needs, config: Config, machine: Machine, workers: int) -> Es
         emulated=not machine.gpu,
     )
     sizes = _table_sizes(needs, workers, group)
+    if machine.gpu and config.memory.index == "auto":
+        sizes = replace(sizes, index=_index_bytes(needs, config))
     placement = place(sizes, room, workers)
     tables = _tables(needs, config, sizes, placement, workers)
     items = tuple(item for item in (*tables, *working) if item != Item(item.name, item.home))
@@ -144,7 +146,8 @@ def _tables(
     def state(name: str, size: int, home: Home) -> Item:
         return Item(name, home + ", sharded" * (workers > 1), **{home: size})
 
-    yield Item("events and index", "mapped", mapped=_stream_bytes(needs, config))
+    index = sizes.index if placement.index == "device" else 0
+    yield Item("events and index", placement.index, index, mapped=_stream_bytes(needs, config))
     yield features("node features", sizes.node_features, placement.node_features, placement.hot_node_bytes)
     yield features(
         "event features", sizes.event_features, placement.event_features, placement.hot_event_bytes
@@ -157,9 +160,14 @@ def _tables(
 
 
 def _stream_bytes(needs: Needs, config: Config) -> int:
-    """Ends, times and labels; rows of features; the index; training's events and, if need be, its index."""
-    per_event = 28 + 8 + 16 + config.split.train * (8 + 16 * bool(config.split.withheld_nodes))
-    return int(per_event * needs.events) + 9 * needs.nodes
+    """The index, with labels, training's events and the period in which each node is first seen."""
+    return _index_bytes(needs, config) + int((4 + 8 * config.split.train) * needs.events) + needs.nodes
+
+
+def _index_bytes(needs: Needs, config: Config) -> int:
+    """Ends and times; rows of features; the index and, if need be, that of pairs and training's own."""
+    optional = needs.reads_pairs + config.split.train * bool(config.split.withheld_nodes)
+    return int((24 + 8 + 16 * (1 + optional)) * needs.events) + 8 * needs.nodes
 
 
 def _working_set(needs: Needs, config: Config, machine: Machine, workers: int, group: int) -> Iterator[Item]:

@@ -14,6 +14,7 @@ from dytag_dist.data.loading import load_graph
 from dytag_dist.errors import RunError
 from dytag_dist.graph.batches import Schedule, window_starts
 from dytag_dist.graph.hashing import keyed_integers
+from dytag_dist.graph.index import TemporalIndex
 from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
 from dytag_dist.graph.timescale import TimeScale
@@ -41,6 +42,7 @@ class Workspace:
         widths = (graph.node_features.vectors.shape[1], graph.event_features.vectors.shape[1])
         self.shape = ModelShape(*widths, scale, self.task.outputs, graph.nodes)
         self.model = self.new_model()  # holds whichever weights are being evaluated
+        self.device_streams: dict[TemporalIndex, Stream] = {}  # copies, by the index of the host's
         self._place_tables()
 
     def new_model(self) -> Model:
@@ -105,7 +107,17 @@ class Workspace:
         self.event_table = self._table(
             graph.event_features, homes.event_features, homes.hot_event_bytes, [range(graph.events)]
         )
+        if homes.index == "device":
+            self._copy_index()
         release_freed_memory()  # what building the cache and sizing took
+
+    def _copy_index(self) -> None:
+        device = self.world.device
+        self.device_streams[self.stream.index] = whole = self.stream.to(device)
+        if index := self.splits.train_index:
+            self.device_streams[index] = replace(whole, index=index.to(device))
+        self.node_table.locate_on_device()
+        self.event_table.locate_on_device()
 
     def _table(
         self, features: Features, home: FeatureHome, hot_bytes: int, uses: list[np.ndarray | range]

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -7,9 +7,9 @@ import torch
 from dytag_dist.data.arrays import Features
 from dytag_dist.store import features as features_module
 from dytag_dist.store.features import FeatureTable, Rows, most_used_rows
+from dytag_dist.store.transfers import to_device
 from dytag_dist.store.world import World
-from dytag_dist.training.feed import Feed, ahead, to_device
-from tests.support.runs import LINK_MODELS, open_workspace, tiny_config
+from dytag_dist.training.feed import ahead
 
 META = torch.device("meta")
 HOMES = [("copied", None), ("sharded", None), ("mapped", None), ("mapped", [0, 3, 4]), ("mapped", [10])]
@@ -104,27 +104,3 @@ def test_frozen_parts_of_a_plan_are_copied_and_open_requests_stay_the_same_objec
     assert request.index.device == moved.parts["pair"][0].device == META
     assert (moved.parts["pair"][1], moved.parts["nothing"]) == (5, None)
     assert plan.parts["pair"][0].is_cpu
-
-
-def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if is_dataclass(value):
-        value = vars(value)
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-    return [tensor for part in parts for tensor in tensors_in(part)]
-
-
-@pytest.mark.parametrize("model", LINK_MODELS)
-def test_a_prefetched_batch_is_wholly_on_the_device(model, small_dataset, tmp_path):
-    workspace, world = open_workspace(tiny_config(small_dataset, tmp_path, model)), World(META)
-    workspace.node_table = FeatureTable(workspace.graph.node_features, world, "mapped", torch.tensor([0, 1]))
-    workspace.event_table = FeatureTable(workspace.graph.event_features, world, "copied")
-    feed = Feed(
-        workspace, workspace.stream, world, lambda events: workspace.task.training_candidates(events, 0)
-    )
-    batches = list(feed.over(workspace.schedule(range(100, 160), 16)))
-    assert torch.equal(torch.cat([inputs.events for inputs in batches]), torch.arange(100, 160))
-    assert {tensor.device for inputs in batches for tensor in tensors_in((inputs.queries, inputs.plan))} == {
-        META
-    }

@@ -23,7 +23,7 @@ class Reference:
     """Stands in for `NodeMemory`, and finds its windows by itself."""
 
     def __init__(self, workspace):
-        self.workspace, self.layout = workspace, workspace.model.state
+        self.workspace, self.layout, self.stream = workspace, workspace.model.state, workspace.stream
         self.rows, self.records, self.inbox, self.open_records = {}, {}, defaultdict(list), {}
 
     def read(self, nodes):
