@@ -1,11 +1,22 @@
+import logging
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+# Even when seeded, Hypothesis draws constants from whichever of our modules earlier tests have imported.
+assert callable(providers._get_local_constants)
+providers._get_local_constants = lambda: providers._local_constants
+
+
+@pytest.fixture(autouse=True)
+def quiet_logger():
+    """The command line lowers this level for the rest of its process."""
+    logging.getLogger("dytag_dist").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,7 +48,7 @@ def s3_server():
     server = S3Server()
     server.start()
     yield server
-    server.stop()
+    server.close()
 
 
 @pytest.fixture

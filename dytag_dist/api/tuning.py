@@ -75,6 +75,7 @@ def _train_winner(study: Study, winner: Trial) -> dict[str, Any]:
         "value": winner.value,
         "metrics": {name: value for name, value in metrics.items() if name != "run"},
     }
+    study.delete_losers()  # once more, since a stopped trial's workers may have written as they ended
     if not folder.trial_runs.names():
         folder.trial_runs.remove()
     folder.result_file.write_json(result)

@@ -112,7 +112,7 @@ class Study:
             self._handle(number).set_user_attr("seconds", time.monotonic() - since)
         self._spent, self._began = self._seconds(), None
         self._save()
-        self._delete_losers()
+        self.delete_losers()
 
     def _ask(self) -> int | None:
         point = self.plan.space.next_point(self._optuna.get_trials(deepcopy=False))
@@ -147,9 +147,9 @@ class Study:
         self._save()
         self._say(number, self._trial(number).state)
         with suppress(StorageError):  # its workers may still be writing; a later call finishes the job
-            self._delete_losers()
+            self.delete_losers()
 
-    def _delete_losers(self) -> None:
+    def delete_losers(self) -> None:
         trials = self.trials()
         best = leader(trials)
         kept = [trial for trial in trials if trial.state == "unfinished" or trial is best]

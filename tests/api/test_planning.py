@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -121,6 +122,7 @@ def test_the_meter_counts_new_tensors_while_they_live():
 
 def test_peak_memory_counts_what_is_written_and_not_what_is_mapped(tmp_path):
     (tmp_path / "file").write_bytes(bytes(100 * MIB))
+    gc.collect()  # or earlier tests' garbage could go while this one measures
     hardware.release_freed_memory()
     before, peak = private_bytes(psutil.Process()), PeakMemory(torch.device("cpu"))
     mapped = np.memmap(tmp_path / "file", np.uint8, "r")
@@ -137,7 +139,7 @@ def test_the_planned_peak_is_within_a_fifth_of_a_real_runs(tmp_path):
     dataset = write_stream(tmp_path / "dataset", *events, nodes=100_000, event_width=256)
     words = [f"data.path={dataset}", f"run.dir={tmp_path / 'run'}", "model.name=mpfa", "cluster.device=cpu"]
     config = load_config(
-        None, [*words, "train.start_fraction=0.8", "train.max_steps=6", "eval.enabled=false"]
+        None, [*words, "train={start_fraction: 0.8, max_steps: 6, precision: fp32}", "eval.enabled=false"]
     )
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     subprocess.run([sys.executable, "-m", "dytag_dist", "train", tmp_path / "config.yaml"], check=True)

@@ -67,7 +67,8 @@ def test_a_lost_or_stopped_worker_restarts_the_group_but_a_users_error_does_not(
     assert len(list(tmp_path.glob("attempt-*"))) == 3
     assert sorted(message["saved"] for message in control.messages) == [0, 1]
     assert len({message["cache"] for message in control.messages}) == 2
-    warnings = [record.message for record in caplog.records if record.name.startswith("dytag_dist")]
+    ours = [record for record in caplog.records if record.name.startswith("dytag_dist")]
+    warnings = [record.message for record in ours if record.levelno >= logging.WARNING]
     assert [warning[:14] for warning in warnings] == ["Restart 1 of 3", "Restart 2 of 3", "a warning"]
     assert capsys.readouterr() == ("a model's own output\n", "")
 

@@ -1,11 +1,10 @@
 """Two workers on a real, embedded Ray cluster. One test, since each start of Ray takes many seconds."""
 
-import numpy as np
 import psutil
 import pytest
 
 from tests.support.faults import has_ended, wait_until
-from tests.support.runs import assert_same_figures, figures, step_values, train
+from tests.support.runs import assert_same_figures, assert_same_steps, figures, step_values, train
 
 
 @pytest.mark.timeout(1800)  # three starts of the workers, on a machine that may be busy
@@ -42,6 +41,6 @@ def test_a_killed_worker_is_replaced_and_a_killed_driver_resumes(new_run, seeded
     alone = new_run(changes=exact).config
     expected, metrics = train(alone), run.folder.metrics()
     assert (metrics["workers"], metrics["resumed_from_step"]) == (2, last_checkpoint)
-    np.testing.assert_allclose(step_values(run.config), step_values(alone), rtol=5e-4)
+    assert_same_steps(step_values(run.config), step_values(alone))
     assert_same_figures(figures(metrics), figures(expected))
     assert run.stored_files() == run.used_files()

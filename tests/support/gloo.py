@@ -4,11 +4,12 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+import uuid
 from datetime import timedelta
 from multiprocessing.connection import wait
 
 
-def _serve(connection):
+def _serve(connection, backend):
     import torch
     import torch.distributed as dist
 
@@ -16,7 +17,9 @@ def _serve(connection):
     while True:
         rank, size, store, environment, function, args = connection.recv()
         os.environ.update(environment)
-        dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=5), size, rank)
+        if "nccl" in backend:
+            torch.cuda.set_device(rank)
+        dist.init_process_group(backend, f"file://{store}", timedelta(minutes=5), size, rank)
         try:
             connection.send((True, function(*args)))
             dist.barrier()
@@ -27,26 +30,26 @@ def _serve(connection):
 
 
 class GlooWorkers:
-    def __init__(self):
-        self.processes, self.connections = [], []
+    def __init__(self, backend="gloo"):
+        self.backend, self.processes, self.connections = backend, [], []
+        # Kept to the end, since a worker still writes to its store after it has answered.
+        self._stores = tempfile.TemporaryDirectory()
 
     def run(self, size, function, *args):
         """Each rank's result of a module-level `function`. One worker is this process, with no group."""
         if size == 1:
             return [function(*args)]
         self._start(size)
-        with tempfile.TemporaryDirectory() as folder:
-            for rank, connection in enumerate(self.connections[:size]):
-                ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-                environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"} | {
-                    k: str(v) for k, v in ranks.items()
-                }
-                connection.send((rank, size, f"{folder}/store", environment, function, args))
-            try:
-                return self._results(self.connections[:size])
-            except BaseException:
-                self.close()
-                raise
+        store = f"{self._stores.name}/{uuid.uuid4().hex}"
+        for rank, connection in enumerate(self.connections[:size]):
+            ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+            environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"} | {k: str(v) for k, v in ranks.items()}
+            connection.send((rank, size, store, environment, function, args))
+        try:
+            return self._results(self.connections[:size])
+        except BaseException:
+            self.close()
+            raise
 
     def close(self):
         for process in self.processes:
@@ -58,7 +61,7 @@ class GlooWorkers:
         context = multiprocessing.get_context("spawn")
         while len(self.processes) < size:
             ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(theirs,)))
+            self.processes.append(context.Process(target=_serve, args=(theirs, self.backend)))
             self.connections.append(ours)
             self.processes[-1].start()
             theirs.close()

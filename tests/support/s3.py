@@ -10,7 +10,11 @@ from contextlib import suppress
 
 class S3Server:
     def __init__(self):
-        self.port = 0
+        # Bound but never listening: while the server is stopped, no other socket is given its port.
+        self._placeholder = socket.socket()
+        self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._placeholder.bind(("127.0.0.1", 0))
+        self.port = self._placeholder.getsockname()[1]
         self._server = None
         self._connections = set()
 
@@ -31,7 +35,7 @@ class S3Server:
         }
 
     def start(self):
-        """Listen, on the same port as before if there was one. Does nothing if already running."""
+        """Does nothing if already running."""
         if self._server:
             return
         from moto.server import create_backend_app
@@ -57,7 +61,6 @@ class S3Server:
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._server = Server("127.0.0.1", self.port, atomic_app)
-        self.port = self._server.port
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
 
     def stop(self):
@@ -70,6 +73,10 @@ class S3Server:
         for connection in list(self._connections):
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self.stop()
+        self._placeholder.close()
 
     def new_bucket(self):
         from moto.core import DEFAULT_ACCOUNT_ID

@@ -12,6 +12,7 @@ def study_config(dataset, folder, changes=None, space=None):
     settings = {
         "data.path": str(dataset),
         "run.dir": str(folder),
+        "model.name": "moment",
         "model": {"dim": 8, "token_dim": 4, "hidden": 8, "time_dim": 4, "neighbors": 4, "dropout": 0.0},
         "train": {"epochs": 4, "patience": 4, "batch_size": 64, "precision": "fp32"},
         "cluster.device": "cpu",

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -169,3 +170,14 @@ def test_tensorboard_reads_each_step_once_after_a_fallback(small_dataset, tmp_pa
     scalars = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
     assert [scalar.step for scalar in scalars] == list(range(1, 10))
     assert [scalar.value for scalar in scalars] == pytest.approx(step_values(config)[:, 0])
+
+
+def test_a_start_clears_what_a_kill_left_but_not_a_write_under_way(small_dataset, tmp_path):
+    folders = (tmp_path, tmp_path, tmp_path / "checkpoints" / "records")
+    old, fresh, record = (folder / f".{n:032x}.partial" for n, folder in enumerate(folders))
+    record.parent.mkdir(parents=True)
+    for file in (old, fresh, record):
+        file.touch()
+    os.utime(old, (0, 0))
+    RunFolder(str(tmp_path)).begin(tiny_config(small_dataset, tmp_path / "elsewhere"))
+    assert list(tmp_path.rglob("*.partial")) == [fresh]
