@@ -1,30 +1,21 @@
-"""Text encoding against a plain `transformers` loop, and the time to build and to open the cache.
+"""Text encoding, beside a plain `transformers` loop over the same rows in file order."""
 
-    python -m benchmarks.encoding DATASET [--rows 2000] [--encoder NAME]
-
-Both encoders get the texts of the dataset's first events (of its nodes, if events have none), in order.
-"""
-
-import argparse
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from dytag_dist.api.encoding import encode
-from dytag_dist.config import Config
-from dytag_dist.config.data import CacheConfig, DataConfig
-from dytag_dist.data.cache import MachineCache, readable
+import dytag_dist as dytag
+from benchmarks.harness import Bench, Row, timed
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.encoder import TextEncoder
-from dytag_dist.data.loading import load_graph, open_data
+from dytag_dist.data.loading import open_data
 from dytag_dist.data.vectors import EncoderSettings, unit_rms
 
 PLAIN_BATCH = 32
+MEDIAN_PHRASES = 20  # of a generated review; a phrase has about three words
 
 
 def first_texts(dataset: Dataset, rows: int) -> list[str]:
@@ -51,43 +42,30 @@ def plain_loop(settings: EncoderSettings, device: torch.device) -> Callable[[lis
     return run
 
 
-def timed(job: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return job(), time.perf_counter() - start
+def workloads(bench: Bench, rows: int) -> Iterator[tuple[str, str, list[str]]]:
+    """A title, a dataset with text, and the texts to encode."""
+    if bench.datasets:
+        for title, path in bench.graphs.items():
+            yield title, path, first_texts(Dataset.open(path), rows)
+        return
+    path = str(bench.new_folder() / "texts")
+    phrases = first_texts(dytag.generate(path, "icews1819", 0.01), rows)
+    yield "few texts", path, phrases
+    random = np.random.default_rng(0)
+    lengths = np.ceil(MEDIAN_PHRASES * random.lognormal(size=rows)).astype(int)
+    yield "text per event", path, [" ".join(random.choice(phrases, length)) for length in lengths]
 
 
-def compare_encoders(settings: EncoderSettings, texts: list[str]) -> None:
-    encoder = TextEncoder(settings)
-    print(f"{len(texts):,} rows, {len(set(texts)):,} distinct, {settings.name} on {encoder.device}")
-    results = []
-    for name, run in {"plain loop": plain_loop(settings, encoder.device), "dytag": encoder.encode}.items():
-        run(texts[:PLAIN_BATCH])
-        vectors, seconds = timed(partial(run, texts))
-        results.append((unit_rms(vectors).astype(np.float32), seconds))
-        print(f"{name:<12}{len(texts) / seconds:>10,.1f} rows/s")
-    (plain, plain_seconds), (ours, seconds) = results
-    print(f"ratio {plain_seconds / seconds:.2f}, least cosine {(plain * ours).mean(1).min():.4f}")
-
-
-def time_cache(data: DataConfig) -> None:
-    encode(Config(data=data))
-    cache = MachineCache(CacheConfig(dir=str(MachineCache(CacheConfig()).scratch())))
-    cold, warm = (timed(lambda: load_graph(data, cache))[1] for _ in range(2))
-    size = readable(sum(entry.size for entry in cache.entries()))
-    print(f"cache of {size}: built in {cold:.2f} s, opened in {warm * 1000:.1f} ms")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("dataset")
-    parser.add_argument("--rows", type=int, default=2000)
-    parser.add_argument("--encoder")
-    args = parser.parse_args()
-    data, dataset, encoding = open_data(DataConfig(path=args.dataset, encoder=args.encoder))
-    if encoding:
-        compare_encoders(encoding.settings, first_texts(dataset, args.rows))
-    time_cache(data)
-
-
-if __name__ == "__main__":
-    main()
+def encoding(bench: Bench) -> Iterator[Row]:
+    for title, path, texts in workloads(bench, 4000 if bench.large else 500):
+        *_, stored = open_data(dytag.make_config({"data.path": path}, bench.changes).data)
+        if stored is None:  # the dataset brings its own vectors
+            continue
+        encoder, vectors, rates = TextEncoder(stored.settings, device="cpu"), [], []
+        for run in (encoder.encode, plain_loop(stored.settings, encoder.device)):
+            run(texts[:2])
+            result, seconds = timed(partial(run, texts))
+            vectors.append(unit_rms(result).astype(np.float32))
+            rates.append(len(texts) / seconds)
+        yield Row(f"encoding: {title}", rates[0], "rows/s", "plain transformers loop", rates[1])
+        yield Row(f"least cosine with that loop: {title}", float(np.multiply(*vectors).mean(1).min()), "")

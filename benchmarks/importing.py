@@ -1,27 +1,28 @@
-"""Time and peak memory of `dytag import` on a CSV file of reviews, at full size and at a tenth of it.
+"""`dytag import` on a CSV file of reviews, beside the pandas script that a user would write."""
 
-python -m benchmarks.importing [--events 7000000] [--sentences 8] [--folder DIR]
-"""
-
-import argparse
-import os
 import shutil
-import subprocess
-import sys
-import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from dytag_dist.data.dataset import Dataset
+from benchmarks.harness import DYTAG, Bench, Row, run_python
 
-PIECE = 100_000
+PIECE, SENTENCES = 100_000, 8  # a sentence has about 70 bytes
 OPTIONS = "--src user --dst item --time date --text review --label stars --bipartite"
+PLAIN = """
+import sys
+import pandas as pd
+
+frame = pd.read_csv(sys.argv[1], parse_dates=["date"]).sort_values("date", kind="stable")
+for column in ("user", "item", "review"):
+    frame[column], values = pd.factorize(frame[column])
+    values.to_frame(name=column).to_parquet(f"{sys.argv[2]}/{column}.parquet", index=False)
+frame.to_parquet(f"{sys.argv[2]}/events.parquet", index=False)
+"""
 
 
 def sentence_pool(rng: np.random.Generator) -> pa.Array:
@@ -32,7 +33,7 @@ def sentence_pool(rng: np.random.Generator) -> pa.Array:
     return pa.array([" ".join(row) + ending for row, ending in zip(picks, endings, strict=True)])
 
 
-def write_reviews(path: Path, events: int, sentences: int) -> None:
+def write_reviews(path: Path, events: int) -> None:
     """Unsorted, with Yelp's ratio of users and items to events, and a distinct text in each row."""
     rng = np.random.default_rng(0)
     pool = sentence_pool(rng)
@@ -44,7 +45,7 @@ def write_reviews(path: Path, events: int, sentences: int) -> None:
     with path.open("wb") as file:
         for start in range(0, events, PIECE):
             rows = min(PIECE, events - start)
-            picks = [pool.take(rng.integers(len(pool), size=rows)) for _ in range(sentences)]
+            picks = [pool.take(rng.integers(len(pool), size=rows)) for _ in range(SENTENCES)]
             piece = {
                 "user": ids(events * 2 // 7, rows),
                 "item": ids(events // 47, rows),
@@ -55,43 +56,14 @@ def write_reviews(path: Path, events: int, sentences: int) -> None:
             csv.write_csv(pa.table(piece), file, csv.WriteOptions(include_header=start == 0))
 
 
-def busy_seconds() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system
-
-
-def measure(folder: Path, events: int, sentences: int) -> None:
-    source, target = folder / "reviews.csv", folder / "dataset"
-    write_reviews(source, events, sentences)
-    command = [sys.executable, "-m", "dytag_dist", "import", str(source), str(target), *OPTIONS.split()]
-    started, busy_before = time.perf_counter(), busy_seconds()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
-    others = max(busy_seconds() - busy_before - cpu, 0) / wall
-    if status or Dataset.open(target).manifest.events != events:
-        raise SystemExit("the import failed")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(
-        f"| {events:,} | {source.stat().st_size / 1e9:.2f} GB | {wall:.1f} s | {cpu:.1f} s "
-        f"| {peak / 2**30:.2f} GiB | {others:.2f} |",
-        flush=True,
-    )
-    shutil.rmtree(target)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, default=7_000_000)
-    parser.add_argument("--sentences", type=int, default=8, help="in each text; about 70 bytes each")
-    parser.add_argument("--folder", help="where the file and the dataset are written")
-    args = parser.parse_args()
-    print("| Events | CSV | Wall time | CPU time | Peak memory | Cores used by other processes |")
-    print("|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        for events in (args.events // 10, args.events):
-            measure(Path(folder), events, args.sentences)
-
-
-if __name__ == "__main__":
-    main()
+def importing(bench: Bench) -> Iterator[Row]:
+    folder, events = bench.new_folder(), 7_000_000 if bench.large else 700_000
+    write_reviews(source := folder / "reviews.csv", events)
+    title = f"{events:,} events, {source.stat().st_size / 1e9:.2f} GB"
+    ours = run_python(*DYTAG, "import", source, folder / "dataset", *OPTIONS.split())
+    plain = (
+        None if bench.large else run_python("-c", PLAIN, source, folder)
+    )  # it holds the file many times over
+    for place, (measure, unit) in enumerate((("import", "s"), ("import's peak memory", "GiB"))):
+        yield Row(f"{measure}: {title}", ours[place], unit, *(("pandas", plain[place]) if plain else ()))
+    shutil.rmtree(folder)

@@ -1,32 +1,30 @@
-"""Rows a second of predict, recommend and embed, through the Python API.
+"""Predict, recommend and embed through the Python API, from a table of ids to a DataFrame of answers.
 
-    python -m benchmarks.inference DATASET [--models moment mpfa] [--rows N] [--sources N] [KEY=VALUE]...
-
-Times are CPU time on one thread, from a table of ids to a DataFrame of answers, with the dataset in the
-machine's cache. The weights come from three training steps, which changes no timing.
+Models have their default sizes. Their weights come from three training steps, which changes no timing.
 """
 
-import argparse
 import secrets
-import tempfile
-import time
-from collections.abc import Callable, Sized
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 import dytag_dist as dytag
-from dytag_dist.config import parse_overrides
+from benchmarks.harness import Bench, Row, timed
+from benchmarks.training import DEFAULT_MODEL
 from dytag_dist.data.dataset import Dataset
+from dytag_dist.models.base import NodeModel
+from dytag_dist.models.registry import model_class
+
+ROWS, SOURCES = 5000, 200
 
 
-def workloads(dataset: Dataset, rows: int, sources: int) -> dict[str, pa.Table]:
+def workloads(dataset: Dataset) -> dict[str, pa.Table]:
     events, ids = dataset.read("events", ["src", "dst", "time"]), dataset.read("nodes", ["id"])["id"]
     src, dst, times = (column.to_numpy() for column in events.columns)
-    random, rows, later = np.random.default_rng(0), min(rows, len(events)), times[-1:] + 1
-    askers = random.permutation(np.unique(src))[:sources]
+    random, rows, later = np.random.default_rng(0), min(ROWS, len(events)), times[-1:] + 1
+    askers = random.permutation(np.unique(src))[:SOURCES]
 
     def table(moments: np.ndarray, **ends: np.ndarray) -> pa.Table:
         spelled = [dataset.manifest.time.show(moment) for moment in moments.tolist()]
@@ -39,45 +37,34 @@ def workloads(dataset: Dataset, rows: int, sources: int) -> dict[str, pa.Table]:
     }
 
 
-def report(title: str, job: Callable[[], Sized], rows: int | None = None) -> None:
-    started = time.process_time()
-    answers = job()
-    seconds, rows = time.process_time() - started, rows or len(answers)
-    print(f"  {title:<38}{rows:>10,} rows {seconds:>7.2f} s {rows / seconds:>9,.0f} rows/s", flush=True)
+def _runs(bench: Bench, *models: str) -> Iterator[tuple[str, dytag.Run, dict[str, pa.Table]]]:
+    for title, dataset, model in bench.cases(*models):
+        # New weights each time, so that no earlier snapshot serves the first query.
+        brief = {"train.max_steps": 3, "train.seed": secrets.randbits(31), "eval.enabled": False}
+        yield title, dytag.train(bench.config(dataset, model, brief)), workloads(Dataset.open(dataset))
 
 
-def measure(run: dytag.Run, queries: dict[str, pa.Table], *, embed: bool) -> None:
-    one, sources = queries["future"].slice(0, 1), queries["sources"]
-    report("first query after the end", partial(run.predict, one))
-    report("the same again, from snapshots", partial(run.predict, one))
-    report("predict, random pairs after the end", partial(run.predict, queries["future"]))
-    report("predict, the last events", partial(run.predict, queries["past"]))
-    report(
-        "recommend, top 10 not yet linked", partial(run.recommend, sources, exclude_linked=True), len(sources)
-    )
-    if embed:
-        report("embed", run.embed)
+def predict(bench: Bench) -> Iterator[Row]:
+    for title, run, queries in _runs(bench, DEFAULT_MODEL, "mpfa"):
+        for measure in ("first query after the end", "the same again"):
+            yield Row(
+                f"{measure}: {title}", timed(partial(run.predict, queries["future"].slice(0, 1)))[1], "s"
+            )
+        jobs = {
+            "predict, after the end": partial(run.predict, queries["future"]),
+            "predict, the last events": partial(run.predict, queries["past"]),
+        }
+        if issubclass(model_class(run.config.model.name), NodeModel):
+            jobs["embed"] = run.embed
+        for measure, job in jobs.items():
+            answers, seconds = timed(job)
+            yield Row(f"{measure}: {title}", len(answers) / seconds, "rows/s")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("dataset")
-    parser.add_argument("--models", nargs="+", default=["moment", "mpfa"])
-    parser.add_argument("--rows", type=int, default=20_000, help="to predict")
-    parser.add_argument("--sources", type=int, default=1000, help="to recommend for")
-    parser.add_argument("--no-embed", dest="embed", action="store_false")
-    parser.add_argument("changes", nargs="*", metavar="KEY=VALUE")
-    args = parser.parse_intermixed_args()
-    torch.set_num_threads(1)
-    queries = workloads(Dataset.open(args.dataset), args.rows, args.sources)
-    # New weights each time, so that no earlier snapshot serves the first query.
-    brief = {"train.max_steps": 3, "train.seed": secrets.randbits(31), "eval.enabled": False}
-    for model in args.models:
-        with tempfile.TemporaryDirectory() as folder:
-            print(f"{model} on {args.dataset}")
-            settings = {"data.path": args.dataset, "model.name": model, "run.dir": folder, **brief}
-            measure(dytag.train(settings, parse_overrides(args.changes)), queries, embed=args.embed)
-
-
-if __name__ == "__main__":
-    main()
+def recommend(bench: Bench) -> Iterator[Row]:
+    """The top 10 not yet linked."""
+    for title, run, queries in _runs(bench, DEFAULT_MODEL, "moment"):
+        sources = queries["sources"]
+        run.predict(queries["future"].slice(0, 1))  # makes any snapshots
+        _, seconds = timed(partial(run.recommend, sources, exclude_linked=True))
+        yield Row(f"recommend for {len(sources)} sources: {title}", seconds, "s")

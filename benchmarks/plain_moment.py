@@ -20,7 +20,7 @@ class PlainMoMent(nn.Module):
     def __init__(self, model: MoMent, stream: Stream, nodes: FeatureTable, events: FeatureTable) -> None:
         super().__init__()
         self.model, self.settings = model, model.settings
-        self.stream, self.nodes, self.events = stream, nodes, events
+        self.latest, self.nodes, self.events = stream.latest, nodes, events
 
     def forward(self, src: Tensor, dst: Tensor, negative: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
         """[events, 2] logits, and the loss of Eq. 11."""
@@ -40,15 +40,15 @@ class PlainMoMent(nn.Module):
         return logits, loss
 
     def tokens(self, nodes: Tensor, times: Tensor) -> dict[str, Tensor]:
-        model, history = self.model, self.stream.latest(nodes, times, self.settings.neighbors)
+        model, history = self.model, self.latest(nodes, times, self.settings.neighbors)
         gaps, real = model.time(history.gaps), history.mask
-        inputs = model.structure.input(torch.cat([_vectors(self.events, history.events), gaps], dim=2))
+        inputs = model.structure.input(torch.cat([vectors_of(self.events, history.events), gaps], dim=2))
         encoded = self._layer(model.structure, inputs, real) * real[..., None]
         tokens = {"structural": encoded.sum(1) / real.sum(1, keepdim=True).clamp(min=1)}  # Eq. 4, 5
         internal = []
         if model.textual:  # Eq. 1
             context = torch.cat([nodes[:, None], history.neighbors], dim=1)
-            texts = model.text_input(_vectors(self.nodes, context))
+            texts = model.text_input(vectors_of(self.nodes, context))
             tokens["textual"] = self._layer(model.text_encoder, texts, context >= 0)[:, 0]
             internal.append(tokens["textual"])
         if self.settings.temporal:  # Eq. 2, 3
@@ -78,5 +78,5 @@ class PlainMoMent(nn.Module):
         return block.second_norm(tokens + block.feed_forward(tokens))
 
 
-def _vectors(table: FeatureTable, ids: Tensor) -> Tensor:
+def vectors_of(table: FeatureTable, ids: Tensor) -> Tensor:
     return table.vectors[table.rows[ids] * (ids >= 0)].float()

@@ -6,8 +6,8 @@ import resource
 import shutil
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,22 +15,28 @@ from unittest.mock import patch
 
 import torch
 
+from benchmarks.training import mid_stream, our_steps, rewound
 from dytag_dist.config import Config
 from dytag_dist.errors import Preempted
 from dytag_dist.store.features import FeatureTable
 from dytag_dist.store.world import World
 from dytag_dist.training.control import Control
-from dytag_dist.training.feed import Feed
 from dytag_dist.training.jobs import train_job
 from dytag_dist.training.loop import Trainer
-from dytag_dist.training.pacing import Pacer
-from dytag_dist.training.run_folder import RunFolder
-from dytag_dist.training.workspace import Workspace
 
 WARM_UP_STEPS = 2
 UNSAVED_RECORDS = 1_000_000
 
 Figures = dict[str, Any]
+Case = tuple[Callable[[Config, Control], Figures], Config]
+
+
+def measure(cases: list[Case], control: Control) -> list[Figures]:
+    figures = []
+    for function, config in cases:
+        gc.collect()
+        figures.append(function(config, control))
+    return figures
 
 
 def peak(config: Config, _: Control) -> Figures:
@@ -40,16 +46,20 @@ def peak(config: Config, _: Control) -> Figures:
     return {"measured": measured}
 
 
+def speed(config: Config, _: Control) -> Figures:
+    return _timed_steps(mid_stream(config))
+
+
 def steps(config: Config, _: Control) -> Figures:
     """The same steps twice: with the vectors on disk only, and again once they have been read."""
-    trainer = _mid_stream(config, Control())
+    trainer = mid_stream(config)
     workspace, world = trainer.workspace, trainer.world
     world.gather(None)
     for file in workspace.cache.root.glob("*/vectors.npy"):
         with file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     cold = _timed_steps(trainer)
-    _fill(trainer)
+    rewound(trainer)
     warm = _timed_steps(trainer)
     weights = sum(value.nbytes for value in workspace.model.parameters() if value.requires_grad)
     return {"cold": cold, "warm": warm, "gradient_bytes": weights}
@@ -68,7 +78,7 @@ def sigterm(config: Config, control: Control) -> Figures:
                     os.kill(os.getpid(), signal.SIGTERM)
             return stop
 
-    trainer = _mid_stream(config, Signalling())
+    trainer = mid_stream(config, Signalling())
     world, memory = trainer.world, trainer.memory
     assert memory is not None
     memory.recorded = range(max(0, memory.window - UNSAVED_RECORDS), memory.window)
@@ -93,28 +103,8 @@ def sigterm(config: Config, control: Control) -> Figures:
     return figures
 
 
-def _mid_stream(config: Config, control: Control) -> Trainer:
-    gc.collect()
-    workspace = Workspace(config, World.join(), training=True)
-    trainer = Trainer(workspace, RunFolder(str(config.run.dir)), Pacer(control, workspace.world), None)
-    _fill(trainer)
-    return trainer
-
-
-def _fill(trainer: Trainer) -> None:
-    """Marks each node's last earlier event as written, so that steps read as much as after a whole pass."""
-    trainer.progress.epoch_step = 0
-    if memory := trainer.memory:
-        start = next(trainer.course.batches(0, 0)).window
-        nodes = memory.clock.owned(0, trainer.workspace.graph.nodes)
-        memory.clock.put(nodes, memory.stream.index.latest(nodes, torch.full_like(nodes, start), 1) + 1)
-        memory.window, memory.staged = start, []
-
-
 def _timed_steps(trainer: Trainer) -> Figures:
-    workspace, world, count = trainer.workspace, trainer.world, trainer.config.train.max_steps or 0
-    candidates = partial(workspace.task.training_candidates, epoch=0)
-    batches = Feed(workspace, workspace.train_stream, world, candidates, 0).over(trainer.course.batches(0, 0))
+    world, training = trainer.world, our_steps(trainer)
     counts = {"feature_bytes": 0, "exchanges": 0}
     fetch, exchange = FeatureTable.fetch, World.exchange
 
@@ -140,11 +130,9 @@ def _timed_steps(trainer: Trainer) -> Figures:
         patch.object(FeatureTable, "fetch", counted_fetch),
         patch.object(World, "exchange", counted_exchange),
     ):
-        for inputs in islice(batches, WARM_UP_STEPS):
-            trainer.step(inputs)
+        sum(islice(training, WARM_UP_STEPS))
         before = readings()
-        for inputs in islice(batches, count):
-            trainer.step(inputs)
+        sum(islice(training, trainer.config.train.max_steps))
         each = world.gather({name: value - before[name] for name, value in readings().items()})
     shared = ("seconds", "events", "steps", "exchanges")
     return {name: (max if name in shared else sum)(one[name] for one in each) for name in before}

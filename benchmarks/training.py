@@ -1,136 +1,167 @@
-"""Training speed in mid-stream, beside a peer's, at the papers' sizes.
+"""Every link model's training, evaluation and ranking in mid-stream, beside a peer's, at the papers' sizes.
 
-    python -m benchmarks.training DATASET [--only moment tgn mpfa] [KEY=VALUE]...
-
-Sampling is included. Times are CPU time on one thread. The contenders take turns,
-batch by batch, so that a change in the machine's load meets them all.
+Both get the same batches and candidates, and sampling is included. The steps run on the workspace's device.
 """
 
-import argparse
-import statistics
-import tempfile
-import time
-from collections.abc import Iterator
+import pkgutil
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.plain_moment import PlainMoMent
-from dytag_dist.api.encoding import encode
-from dytag_dist.config import Config, parse_overrides, with_changes
-from dytag_dist.graph.batches import Schedule
+from benchmarks.harness import VECTOR_WIDTH, Bench, Row, Steps, median_rates
+from benchmarks.peers import Peer
+from dytag_dist.config import Config
+from dytag_dist.models.registry import MODELS, model_class
 from dytag_dist.store.world import World
+from dytag_dist.tasks.ranking import Ranking
 from dytag_dist.training.control import Control
+from dytag_dist.training.course import Course
 from dytag_dist.training.feed import Feed
+from dytag_dist.training.hardware import autocast
 from dytag_dist.training.loop import Trainer
 from dytag_dist.training.pacing import Pacer
-from dytag_dist.training.resolving import resolve
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.workspace import Workspace
 
-SIZES = {
-    "moment": {"dim": 768, "token_dim": 128, "hidden": 512, "neighbors": 20},
-    "tgn": {"dim": 768, "neighbors": 10},
-    "mpfa": {"dim": 768, "neighbors": 10},
+Mode = Literal["training", "evaluation", "ranking"]
+
+LINK_MODELS = [name for name in MODELS if not model_class(name).static]
+DEFAULT_MODEL = Config().model.name
+# Beside `model.dim`, where a model has these keys. The teacher reads the events once, before any step.
+SIZES = {"token_dim": 128, "hidden": 512, "distillation": 0}
+BATCH, RANKING_BATCH = 256, 8
+SMALL_BATCHES = {"tgat": 32, "tcl": 32, "cawn": 32, "tpnet": 32, "graphmixer": 64}  # 256 takes up to a minute
+PEERS = {
+    "moment": "benchmarks.peers:PaddedMoMent",
+    "tgn": "benchmarks.pyg_tgn:PyGTGN",
+    "tgat": "benchmarks.tgm_models:TGMTGAT",
+    "graphmixer": "benchmarks.tgm_models:TGMGraphMixer",
+    "dygformer": "benchmarks.tgm_models:TGMDyGFormer",
+    "tpnet": "benchmarks.tgm_models:TGMTPNet",
+    "edgebank": "benchmarks.tgm_models:TGMEdgeBank",
 }
-Steps = Iterator[int]  # each `next` trains on one batch, and gives its number of events
+SIBLINGS = {"moment_pair": "moment", "mpfa": "tgn"}  # without a peer, these stand beside one of our own
 
 
-def ours(workspace: Workspace, first_event: int) -> Steps:
-    pacer = Pacer(Control(), workspace.world)
-    trainer = Trainer(workspace, RunFolder(str(workspace.config.run.dir)), pacer, None)
-    if trainer.memory:  # rows that were never written would cost nothing to update
-        replay = Feed(workspace, workspace.stream, workspace.world, None)
-        with torch.no_grad():
-            for inputs in replay.over(Schedule(range(first_event), 4000)):
-                inputs.run(workspace.model, trainer.memory)
-    feed = Feed(
-        workspace, workspace.stream, workspace.world, partial(workspace.task.training_candidates, epoch=0), 0
-    )
+def paper_settings(model: str, batch_size: int | None = None) -> dict[str, Any]:
+    keys = model_class(model).Settings.model_fields
+    return {
+        "model": {"dim": VECTOR_WIDTH} | {key: value for key, value in SIZES.items() if key in keys},
+        "train": {"batch_size": batch_size or SMALL_BATCHES.get(model, BATCH), "start_fraction": 0.63},
+    }
+
+
+def mid_stream(config: Config, control: Control | None = None) -> Trainer:
+    """A collective."""
+    workspace = Workspace(config, World.join(config.cluster.device), training=True)
+    pacer = Pacer(control or Control(), workspace.world)
+    return rewound(Trainer(workspace, RunFolder(str(config.run.dir)), pacer, None))
+
+
+def rewound(trainer: Trainer) -> Trainer:
+    """Marks each node's last earlier event as written, so that steps read as much as after a whole pass."""
+    trainer.progress.epoch_step = 0
+    if memory := trainer.memory:
+        start = next(trainer.course.batches(0, 0)).window
+        nodes = memory.clock.owned(0, trainer.workspace.graph.nodes)
+        asked = nodes.to(memory.stream.src.device)
+        last = memory.stream.index.latest(asked, torch.full_like(asked, start), 1)
+        memory.clock.put(nodes, last.to(nodes.device) + 1)
+        memory.window, memory.staged = start, []
+    return trainer
+
+
+def our_steps(trainer: Trainer, mode: Mode = "training") -> Steps:
+    workspace = trainer.workspace
+    feed = Feed(workspace, workspace.train_stream, workspace.world, _candidates(workspace, mode), 0)
     for inputs in feed.over(trainer.course.batches(0, 0)):
-        trainer.step(inputs)
-        yield len(inputs.events)
+        if mode == "training":
+            trainer.step(inputs)
+        else:
+            with torch.no_grad():
+                inputs.run(workspace.model.eval(), trainer.memory)
+        yield len(inputs.batch.events)
 
 
-def plain_moment(workspace: Workspace, first_event: int) -> Steps:
-    stream = workspace.stream
-    model = PlainMoMent(workspace.new_model(), stream, workspace.node_table, workspace.event_table)
-    optimizer = torch.optim.Adam(model.parameters())
-    for events in workspace.splits.train_events[first_event:].split(workspace.config.train.batch_size):
-        dst, negative = workspace.task.training_candidates(events, 0).T
-        _descend(optimizer, model(stream.src[events], dst, negative, stream.time[events])[1])
-        yield len(events)
+def peer_steps(peer: Peer, workspace: Workspace, mode: Mode = "training", precision: str = "fp32") -> Steps:
+    course, device, candidates = Course(workspace), workspace.world.device, _candidates(workspace, mode)
+    peer.to(device).skip_to(int(next(course.batches(0, 0)).events[0]))
+    weights = list(peer.train(mode == "training").parameters())
+    optimizer = torch.optim.Adam(weights, 1e-4) if weights and mode == "training" else None
+
+    def step(events: Tensor) -> int:
+        asked = (events.to(device), candidates(events).to(device))
+        with torch.set_grad_enabled(bool(optimizer)), autocast(precision, device):
+            result = peer.loss(*asked) if optimizer else peer(*asked)
+        if optimizer:
+            optimizer.zero_grad()
+            result.backward()
+            optimizer.step()
+        return len(events)
+
+    return (step(batch.events) for batch in course.batches(0, 0))
 
 
-def pyg_tgn(workspace: Workspace, first_event: int) -> Steps:
-    from benchmarks.pyg_tgn import PyGTGN
-
-    model = PyGTGN(workspace)
-    model.skip_to(first_event)
-    optimizer = torch.optim.Adam(model.parameters())
-    for events in workspace.splits.train_events[first_event:].split(workspace.config.train.batch_size):
-        _descend(optimizer, model(events, workspace.task.training_candidates(events, 0)))
-        model.memory.detach()
-        yield len(events)
+def _candidates(workspace: Workspace, mode: Mode) -> Callable[[Tensor], Tensor]:
+    if mode == "ranking":
+        return Ranking(workspace.config, workspace.graph, workspace.splits).candidates
+    return partial(workspace.task.training_candidates, epoch=0)
 
 
-PEERS = {"moment": ("plain padded MoMent", plain_moment), "tgn": ("PyG's TGN", pyg_tgn)}
+def contenders(bench: Bench, dataset: str, model: str, mode: Mode) -> dict[str, Steps]:
+    """Ours, and then the peer by its title, if there is one."""
+
+    def trainer(name: str) -> Trainer:
+        settings = paper_settings(name, RANKING_BATCH if mode == "ranking" else None)
+        return mid_stream(bench.config(dataset, name, settings))
+
+    ours = trainer(model)
+    found, workspace = {"ours": our_steps(ours, mode)}, ours.workspace
+    if model in SIBLINGS:
+        found[f"our {SIBLINGS[model]}"] = our_steps(trainer(SIBLINGS[model]), mode)
+    elif model in PEERS and workspace.shape.node_width and workspace.shape.event_width:  # they need both
+        peer = pkgutil.resolve_name(PEERS[model])(workspace)
+        found[peer.title] = peer_steps(peer, workspace, mode)
+    return found
 
 
-def _descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
+def _compare(mode: Mode, models: list[str], bench: Bench) -> Iterator[Row]:
+    for title, dataset, model in bench.cases(*models):
+        (_, ours), *peer = median_rates(contenders(bench, dataset, model, mode), bench.rounds).items()
+        yield Row(f"{mode}: {title}", ours, "events/s", *(peer[0] if peer else ()))
 
 
-def median_rates(contenders: dict[str, Steps], rounds: int) -> dict[str, float]:
-    """Events a second, after a first step that is not timed."""
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + rounds):
-        for name, steps in contenders.items():
-            started = time.process_time()
-            rates[name].append(next(steps) / (time.process_time() - started))
-    return {name: statistics.median(values[1:]) for name, values in rates.items()}
+training = partial(_compare, "training", LINK_MODELS)
+evaluation = partial(_compare, "evaluation", LINK_MODELS)
+ranking = partial(_compare, "ranking", [DEFAULT_MODEL, "moment", "tgn", "mpfa"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("dataset")
-    parser.add_argument("changes", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--only", nargs="+", choices=list(SIZES), default=list(SIZES))
-    parser.add_argument("--rounds", type=int, default=7)
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    contenders = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in args.only:
-            settings = {
-                "data": {
-                    "path": args.dataset,
-                    "encoder": "google-bert/bert-base-uncased",
-                    "pooling": "pooler",
-                },
-                "model": {"name": name, **SIZES[name]},
-                "train": {"batch_size": 256, "start_fraction": 0.63},
-                "run.dir": folder,
-            }
-            config = resolve(with_changes(with_changes(Config(), settings), parse_overrides(args.changes)))
-            encode(config)
-            workspace = Workspace(config, World.join("cpu"))
-            first_event = int(config.train.start_fraction * len(workspace.splits.train_events))
-            contenders[name] = ours(workspace, first_event)
-            if name in PEERS:
-                contenders[PEERS[name][0]] = PEERS[name][1](workspace, first_event)
-        rates = median_rates(contenders, args.rounds)
-    for name in args.only:
-        line = f"{name}: {rates[name]:,.0f} events/s"
-        if name in PEERS:
-            peer = PEERS[name][0]
-            line += f"; {peer}: {rates[peer]:,.1f}; ratio {rates[name] / rates[peer]:.2f}"
-        elif "tgn" in rates:
-            line += f"; {rates['tgn'] / rates[name]:.2f} times TGN's step time"
-        print(line)
+def products(bench: Bench) -> Iterator[Row]:
+    """The matrix products that a training step executes, and their rate beside one large product's."""
+    for title, dataset, model in bench.cases("moment"):
+        start = partial(contenders, bench, dataset, model, "training")
+        counts = {name: [_counted(steps) for _ in range(bench.rounds)] for name, steps in start().items()}
+        totals = {name: torch.tensor(each).sum(0).tolist() for name, each in counts.items()}
+        (_, ours), *peer = ((name, flops / events / 1e6) for name, (flops, events) in totals.items())
+        yield Row(f"products an event: {title}", ours, "MFLOP", *(peer[0] if peer else ()))
+        # The same steps again, since counting slows them.
+        work = (flops for (flops, _), _ in zip(counts["ours"], start()["ours"], strict=False))
+        ours, ceiling = median_rates({"ours": work, "ceiling": _large_products()}, bench.rounds).values()
+        yield Row(f"products: {title}", ours / 1e9, "GFLOP/s", "one large product", ceiling / 1e9)
 
 
-if __name__ == "__main__":
-    main()
+def _counted(steps: Steps) -> tuple[int, int]:
+    """The next step's operations in matrix products, and its events."""
+    with FlopCounterMode(display=False) as counter:
+        events = next(steps)
+    return counter.get_total_flops(), events
+
+
+def _large_products() -> Steps:
+    rows, weight = torch.randn(8192, VECTOR_WIDTH), torch.randn(4 * VECTOR_WIDTH, VECTOR_WIDTH)
+    result = rows @ weight.T
+    return iter(lambda: 2 * VECTOR_WIDTH * torch.mm(rows, weight.T, out=result).numel(), None)

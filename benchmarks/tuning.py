@@ -1,22 +1,16 @@
-"""A search against the full grid over MoMent's α, size and neighbours, and a trial's cost beyond training.
+"""A trial's cost beyond its training, and a search against the full grid over three of MoMent's keys."""
 
-    python -m benchmarks.tuning DATASET FOLDER [--seeds 0 1 2] [--train-seed 0] [--replays 100]
-
-The grid trains every point for all epochs, in this process. Then a real study runs for each of the sampler's
-seeds, one trial at a time. A trial's curve is the grid's, so searches can also be replayed without training.
-Curves and studies stay in FOLDER, and the same command continues.
-"""
-
-import argparse
 import itertools
 import json
 import shutil
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import optuna
 
+from benchmarks.harness import DYTAG, Bench, Row, run_python
 from dytag_dist.api.tuning import tune
 from dytag_dist.config import Config, with_changes
 from dytag_dist.config.tune import TuneConfig
@@ -34,7 +28,7 @@ SPACE: dict[str, list[Any]] = {
     "model.neighbors": [5, 10, 20],
 }
 EPOCHS = 8
-TRIALS = 9
+TRIALS, REPLAYS = 9, 100
 TOLERANCE, EPOCH_SHARE = 0.002, 0.25
 FIXED = {
     "model": {"name": "moment", "token_dim": 32, "hidden": 64, "time_dim": 32},
@@ -64,15 +58,15 @@ def replay(curves: dict[str, list[float]], settings: TuneConfig) -> list[Trial]:
     study = optuna.create_study(direction="maximize", pruner=pruner(settings))
     for _ in range(settings.trials or 0):
         study.enqueue_trial(space.next_point(study.trials) or {})
-        trial = study.ask(space.distributions)
-        curve = curves[str(tuple(trial.params[key] for key in SPACE))]
+        asked = study.ask(space.distributions)
+        curve = curves[str(tuple(asked.params[key] for key in SPACE))]
         for count, value in enumerate(curve, 1):
-            trial.report(value, count)
-            if trial.should_prune():
-                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+            asked.report(value, count)
+            if asked.should_prune():
+                study.tell(asked, state=optuna.trial.TrialState.PRUNED)
                 break
         else:
-            study.tell(trial, max(curve))
+            study.tell(asked, max(curve))
     return [Trial.of(trial) for trial in study.trials]
 
 
@@ -84,46 +78,51 @@ def score(curves: dict[str, list[float]], trials: list[Trial]) -> tuple[float, f
     return gap, sum(len(trial.curve) for trial in trials) / sum(map(len, curves.values()))
 
 
-def report_study(curves: dict[str, list[float]], config: Config) -> None:
+def _study(config: Config) -> list[Trial]:
     tune(config)
-    trials = StudyFolder(str(config.run.dir)).trials()
-    gap, share = score(curves, trials)
-    print(f"seed {config.tune.seed}: {gap:.4f} below the grid, with {share:.1%} of its epochs")
-    # The first trial also waits for its process. Only trials that ran to their end know their training time.
-    beyond = [trial.seconds - trial.train_seconds for trial in trials[1:] if trial.train_seconds]
-    print("  seconds beyond training steps, validation included:", *(f"{each:.1f}" for each in beyond))
-    print(f"  the first trial, with its process: {trials[0].seconds - (trials[0].train_seconds or 0):.1f}")
-    print("  equal to its replay:", score(curves, replay(curves, config.tune)) == (gap, share), flush=True)
+    return StudyFolder(str(config.run.dir)).trials()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("dataset")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
-    parser.add_argument("--train-seed", type=int, default=0)
-    parser.add_argument("--replays", type=int, default=100)
-    args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
-    search = {"space": SPACE, "trials": TRIALS, "parallel": 1}
-    settings = {"data.path": args.dataset, "train.seed": args.train_seed, "tune": search}
-    base = with_changes(Config(), FIXED | settings)
-    curves = grid_curves(base, args.folder / f"grid-{args.train_seed}.json")
-    bests = sorted(map(max, curves.values()))
-    near = sum(best >= bests[-1] - TOLERANCE for best in bests)
-    print(f"grid: {len(bests)} points, AP {bests[0]:.4f} to {bests[-1]:.4f}, {near} within {TOLERANCE}")
-    if args.replays:
-        searches = (with_changes(base, {"tune.seed": seed}).tune for seed in range(args.replays))
-        gaps, shares = zip(*(score(curves, replay(curves, each)) for each in searches), strict=True)
-        met = sum(gap <= TOLERANCE and share <= EPOCH_SHARE for gap, share in zip(gaps, shares, strict=True))
-        print(
-            f"{args.replays} replays: on average {statistics.mean(gaps):.4f} below the grid, with "
-            f"{statistics.mean(shares):.1%} of its epochs; {met} within {TOLERANCE} and {EPOCH_SHARE:.0%}"
-        )
-    for seed in args.seeds:
-        folder = args.folder / f"study-{args.train_seed}-{seed}"
-        report_study(curves, with_changes(base, {"tune.seed": seed, "run.dir": str(folder)}))
+def _base(bench: Bench, dataset: str, settings: dict[str, Any]) -> Config:
+    return bench.config(dataset, "moment", FIXED | {"tune": {"space": SPACE, "parallel": 1}} | settings)
 
 
-if __name__ == "__main__":
-    main()
+def trial(bench: Bench) -> Iterator[Row]:
+    """Seconds beyond the training steps, a checkpoint and a validation included."""
+    brief = {"train.max_steps": 10, "eval.max_events": 1000, "eval.test": False}
+    dataset = next(iter(bench.graphs.values()))
+    search = {"tune.trials": 1 + bench.rounds, "tune.prune": False, "tune.max_events": 1000}
+    first, *later = (
+        each.seconds - (each.train_seconds or 0) for each in _study(_base(bench, dataset, brief | search))
+    )
+    alone = _base(bench, dataset, brief)
+    seconds, _ = run_python(*DYTAG, "train", bench.config_file(alone))
+    plain = ("a `dytag train` for each", seconds - RunFolder(str(alone.run.dir)).metrics()["train_seconds"])
+    yield Row("trial overhead", statistics.median(later), "s", *plain)
+    yield Row("trial overhead, the first of a process", first, "s", *plain)
+
+
+def search(bench: Bench) -> Iterator[Row]:
+    """The grid trains every point for all epochs. A trial's curve is the grid's, so a search can be replayed
+    without training. With `--folder`, curves and studies are kept, and the same command continues."""
+    for graph, dataset in bench.graphs.items():
+        base = _base(bench, dataset, {"tune.trials": TRIALS})
+        name = f"{graph}-{base.train.seed}"
+        curves = grid_curves(base, bench.folder / f"grid-{name}.json")
+        bests = sorted(map(max, curves.values()))
+        yield Row(f"worst point of the grid: {graph}", 100 * bests[0], "AP × 100")
+        yield Row(f"best point of the grid: {graph}", 100 * bests[-1], "AP × 100")
+        yield Row(f"within {TOLERANCE} of it", sum(best >= bests[-1] - TOLERANCE for best in bests), "points")
+        searches = (with_changes(base, {"tune.seed": seed}).tune for seed in range(REPLAYS))
+        replays = [score(curves, replay(curves, each)) for each in searches]
+        met = sum(gap <= TOLERANCE and share <= EPOCH_SHARE for gap, share in replays)
+        yield Row(f"replays within {TOLERANCE}, with {EPOCH_SHARE:.0%} of the epochs", met, f"of {REPLAYS}")
+        yield from _outcome("mean of the replays", *map(statistics.mean, zip(*replays, strict=True)))
+        for seed in range(3):
+            place = {"tune.seed": seed, "run.dir": str(bench.folder / f"study-{name}-{seed}")}
+            yield from _outcome(f"sampler seed {seed}", *score(curves, _study(with_changes(base, place))))
+
+
+def _outcome(title: str, gap: float, share: float) -> Iterator[Row]:
+    yield Row(f"{title}: below the grid's best", gap, "AP")
+    yield Row(f"{title}: share of its epochs", 100 * share, "%")
