@@ -1,8 +1,9 @@
 """The MLP-Mixer: networks along the slots of a history and along the channels, in turn."""
 
+import torch
 from torch import Tensor, nn
 
-from dytag_dist.models.layers.basic import two_layers
+from dytag_dist.models.layers.basic import piece_rows, two_layers
 from dytag_dist.models.layers.transformer import FeedForward
 
 
@@ -20,8 +21,13 @@ class Mixer(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[histories, slots, dim] to the mean of the outputs, [histories, dim]."""
+        pieces = tokens.split(piece_rows(tokens, 4 * tokens.shape[1] * tokens.shape[2]))
+        mixed, hidden = (torch.cat(means) for means in zip(*map(self._means, pieces), strict=True))
+        return mixed + self.last.output(hidden)
+
+    def _means(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         for number, mix in enumerate(self.along_slots):
             if number:
                 tokens = self.between[number - 1](tokens)
             tokens = tokens + mix(tokens.mT).mT
-        return tokens.mean(1) + self.last.output(self.last.hidden(tokens).mean(1))
+        return tokens.mean(1), self.last.hidden(tokens).mean(1)

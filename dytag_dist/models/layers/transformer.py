@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dytag_dist.models.layers.attention import QueryAttention, QueryBlock
-from dytag_dist.models.layers.basic import take, two_layers
+from dytag_dist.models.layers.basic import piece_rows, take, two_layers
 from dytag_dist.models.layers.ragged import Ragged
 
 _LENGTH_GROUPS = 8
@@ -34,27 +34,36 @@ def places(sequences: Ragged, shape: torch.Size) -> Tensor:
 
 def pool(tokens: Tensor, weights: Tensor, sequences: Ragged) -> Tensor:
     """[sequences, parts, width] means of [tokens, width], one for each column of [tokens, parts] weights."""
-    groups = zip(sequences.groups(weights), sequences.groups(tokens), strict=True)
-    means = [(weight / weight.sum(1, keepdim=True)).mT @ group for weight, group in groups]
-    return take(torch.cat(means), sequences.slots)
+    groups = zip(sequences.groups(tokens), sequences.groups(weights), strict=True)
+    return take(torch.cat([_means(*group) for group in groups]), sequences.slots)
+
+
+def _means(tokens: Tensor, weights: Tensor) -> Tensor:
+    return (weights / weights.sum(1, keepdim=True)).mT @ tokens
 
 
 def self_attention(
     attention: QueryAttention, tokens: Tensor, sequences: Ragged, allowed: list[Tensor] | None = None
 ) -> Tensor:
     """`allowed` says, for each group, which [sequences, reader, read] tokens may meet; else all may."""
+    biases = [log_counts[:, None] for log_counts in sequences.groups(sequences.counts.log())]
+    if allowed is not None:
+        biases = [torch.where(*pair, -torch.inf) for pair in zip(allowed, biases, strict=True)]
+    groups = zip(sequences.groups(F.linear(tokens, *_joined_maps(attention))), biases, strict=True)
+    return attention.output(torch.cat([_attend(attention, *group).flatten(0, 1) for group in groups]))
+
+
+def _joined_maps(attention: QueryAttention) -> tuple[Tensor, Tensor]:
+    """The weight and bias that give queries, keys and values side by side."""
     weight = torch.cat([attention.query.weight, attention.key.weight, attention.value.weight])
-    mapped = F.linear(tokens, weight, F.pad(attention.query.bias, (0, 2 * tokens.shape[1])))
-    groups = zip(sequences.groups(mapped), sequences.groups(sequences.counts.log()), strict=True)
-    mixed = []
-    for number, (group, log_counts) in enumerate(groups):
-        query, key, value = group.unflatten(2, (3, attention.heads, -1)).permute(2, 0, 3, 1, 4)
-        bias = log_counts[:, None]
-        if allowed is not None:
-            bias = torch.where(allowed[number], bias, -torch.inf)
-        scores = torch.add(bias[:, None], query @ key.mT, alpha=key.shape[3] ** -0.5)
-        mixed.append((attention.dropout(scores.softmax(-1)) @ value).transpose(1, 2).flatten(2).flatten(0, 1))
-    return attention.output(torch.cat(mixed))
+    return weight, F.pad(attention.query.bias, (0, 2 * len(attention.query.bias)))
+
+
+def _attend(attention: QueryAttention, mapped: Tensor, bias: Tensor) -> Tensor:
+    """From [sequences, length, 3 * dim], with `bias` added to the [sequences, reader, read] scores."""
+    query, key, value = mapped.unflatten(2, (3, attention.heads, -1)).permute(2, 0, 3, 1, 4)
+    scores = torch.add(bias[:, None], query @ key.mT, alpha=key.shape[3] ** -0.5)
+    return (attention.dropout(scores.softmax(-1)) @ value).transpose(1, 2).flatten(2)
 
 
 class PostNormLayer(QueryBlock):
@@ -87,10 +96,19 @@ class PreNormEncoder(nn.Module):
 
     def forward(self, tokens: Tensor, sequences: Ragged, weights: Tensor) -> Tensor:
         """The outputs' means, as `pool` takes them."""
+        pieces = []
+        for group in zip(*map(sequences.groups, (tokens, sequences.counts.log(), weights)), strict=True):
+            rows = piece_rows(tokens, 4 * group[0].shape[1] * tokens.shape[1])
+            pieces += map(self._encode, *(each.split(rows) for each in group))
+        mixed, hidden = (torch.cat(means) for means in zip(*pieces, strict=True))
+        return take(mixed + self.last.output(hidden), sequences.slots)
+
+    def _encode(self, tokens: Tensor, log_counts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """[sequences, length, ·] to the means of the last layer's tokens and of its hidden values."""
         attention: Any
         for number, (norm, attention) in enumerate(zip(self.norms, self.attentions, strict=True)):
             if number:
                 tokens = self.between[number - 1](tokens)
-            tokens = tokens + self_attention(attention, norm(tokens), sequences)
-        hidden = pool(self.last.hidden(tokens), weights, sequences)
-        return pool(tokens, weights, sequences) + self.last.output(hidden)
+            mapped = F.linear(norm(tokens), *_joined_maps(attention))
+            tokens = tokens + attention.output(_attend(attention, mapped, log_counts[:, None]))
+        return _means(tokens, weights), _means(self.last.hidden(tokens), weights)
