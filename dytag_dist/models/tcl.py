@@ -14,6 +14,7 @@ from dytag_dist.models.layers.basic import TimeEncoder, take
 from dytag_dist.models.layers.ragged import Ragged
 from dytag_dist.models.layers.tokens import TokenInput, Tokens, with_itself
 from dytag_dist.models.layers.transformer import PostNormLayer, pack, places
+from dytag_dist.store.features import Rows
 from dytag_dist.store.view import GraphView
 
 
@@ -33,6 +34,22 @@ class TCLPlan:
     mask: Tensor  # [pairs, 2, slots]
 
 
+class BalancedInput(TokenInput):
+    """Each part starts with the scale of a map of its own, and feature vectors enter at length 1.
+
+    Otherwise the hundreds of inputs of a text outgrow φ(Δt) in a few steps, and the norms then erase time.
+    """
+
+    def __init__(self, widths: list[int], outputs: int) -> None:
+        super().__init__(widths, outputs)
+        for weight in self.linear.weight.detach().split(self.widths, dim=1):
+            weight *= (sum(widths) / weight.shape[1]) ** 0.5
+
+    def forward(self, parts: list[Rows]) -> Tensor:
+        shrunk = [Rows(part.index, part.values * part.values.shape[1] ** -0.5) for part in parts[:-1]]
+        return super().forward([*shrunk, parts[-1]])
+
+
 class TCL(JointModel):
     Settings = TCLSettings
 
@@ -40,7 +57,7 @@ class TCL(JointModel):
         super().__init__(settings, shape)
         dim = settings.dim
         self.time = TimeEncoder(settings.time_dim, shape.time)
-        self.input = TokenInput([shape.node_width, shape.event_width, settings.time_dim], dim)
+        self.input = BalancedInput([shape.node_width, shape.event_width, settings.time_dim], dim)
         self.depth = nn.Parameter(torch.randn(1 + settings.neighbors, dim) * dim**-0.5)
         self.layers: Any = nn.ModuleList(
             PostNormLayer(dim, settings.heads, settings.dropout) for _ in range(settings.layers)

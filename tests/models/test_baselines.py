@@ -15,6 +15,7 @@ from torch import nn
 from dytag_dist.graph.batches import Schedule
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models import hop_model
+from dytag_dist.models.layers import basic
 from dytag_dist.models.registry import build_model
 from dytag_dist.models.tpnet import random_vectors
 from dytag_dist.store.view import GraphView
@@ -185,9 +186,9 @@ class Plain:
         model, streams = self.model, []
         for node in (src, dst):
             steps = [(node, -1, time), *self.latest(node, time)]
-            streams.append(
-                model.input.linear(torch.cat(self.parts(steps, time), dim=1)) + model.depth[: len(steps)]
-            )
+            *features, times = self.parts(steps, time)
+            joined = torch.cat([*(part / math.sqrt(part.shape[1]) for part in features), times], dim=1)
+            streams.append(model.input.linear(joined) + model.depth[: len(steps)])
         for layer in model.layers:
             first, second = (post_norm(layer, stream, stream) for stream in streams)
             streams = [post_norm(layer, first, second), post_norm(layer, second, first)]
@@ -296,6 +297,7 @@ def test_scores_equal_the_plain_form_and_every_parameter_learns(
     name, settings, widths, datasets, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(hop_model, "_RUN_ROWS", 16)
+    monkeypatch.setattr(basic, "_PIECE_FLOATS", 2000)
     workspace = prepared(datasets[widths], tmp_path, name, settings)
     first, *_, last = batches(workspace)
     plain = Plain(workspace)
