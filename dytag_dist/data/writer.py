@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ SHARD_ROWS = 1 << 20
 TEXT_SHARD_ROWS = 1 << 15  # small, since encoding is spread and resumed by shard
 SHARD_BYTES = 64 << 20  # bounds the fixed-width part of a shard
 
+_SHARD_NAME = re.compile(r"\d{6}-[0-9a-f]{12}-\d{5,}\.parquet")
 _DEFAULTS = {"text": 0, "label": -1, "side": 0, "vector": 0}
 
 
@@ -33,8 +35,17 @@ def check_vacant(location: Location) -> None:
         )
     with location.access() as (fs, path):
         is_file = fs.isfile(path)
-    if is_file or any(name not in (*TABLES, MANIFESTS) and name[:1] != "." for name in location.names()):
+    if is_file or not all(_is_leftover(location / name) for name in _visible(location)):
         raise DataError(f"{location} exists and is not an empty folder; choose another path for the dataset")
+
+
+def _is_leftover(folder: Location) -> bool:
+    """A user's own `events` folder must not be mixed with ours."""
+    return folder.name in (*TABLES, MANIFESTS) and all(map(_SHARD_NAME.fullmatch, _visible(folder)))
+
+
+def _visible(folder: Location) -> list[str]:
+    return [name for name in folder.names() if not name.startswith(".")]
 
 
 class DatasetWriter:
@@ -176,7 +187,8 @@ class DatasetWriter:
         with contextlib.suppress(StorageError):
             for table in TABLES:
                 for name in (self.location / table).names():
-                    if name.startswith(f"{self._version:06d}-") and not name.startswith(self._prefix):
+                    is_of_this_version = _SHARD_NAME.fullmatch(name) and int(name[:6]) == self._version
+                    if is_of_this_version and not name.startswith(self._prefix):
                         (self.location / table / name).remove()
 
 

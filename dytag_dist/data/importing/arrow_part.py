@@ -118,6 +118,8 @@ def _readable(array: pa.Array) -> pa.Array:
         return pa.array([value and str(value) for value in array.to_pylist()], pa.large_string())
     if pa.types.is_timestamp(kind):
         array = array.cast(pa.timestamp(kind.unit))  # the instant in UTC
+    if pa.types.is_decimal(kind):  # a database's NUMBER, such as 7.0000000000
+        return pc.replace_substring_regex(array.cast(pa.large_string()), r"\.0+$", "")
     if pa.types.is_floating(kind):
         # A column of whole numbers turns to floats when one is missing; 7.0 is still node 7.
         exact = array.cast(pa.float64())

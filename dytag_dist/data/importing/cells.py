@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from dytag_dist.data.importing.part import Kind
+from dytag_dist.data.importing.workspace import SEVERAL, literal
 
 Role = Literal["id", "time", "label", "text", "features"]
 
-_NO_TIME = r"('NA', 'N/A', 'NaN', 'nan', 'NaT', 'NULL', 'null', 'None', '\N')"
+NO_VALUE = ("NA", "N/A", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "None")  # among times or numbers
 
 
 class Cell(NamedTuple):
@@ -44,15 +45,27 @@ def value(role: Role, cells: Sequence[Cell], decimal_mark: str | None) -> str:
         return f"nullif(concat_ws(chr(10), {', '.join(cell.tidy for cell in cells)}), '')"
     text = cells[0].tidy
     if role == "time":
-        return f"CASE WHEN {text} NOT IN {_NO_TIME} THEN {_with_point(text, decimal_mark)} END"
+        return f"CASE WHEN {text} NOT IN {NO_VALUE} THEN {_with_point(text, decimal_mark)} END"
     if role == "label":  # 4, 4.0 and 4,0 are one class, as are TRUE and true
         return rf"""CASE WHEN regexp_full_match({text}, '-?\d+[.,]\d\d?')
             THEN regexp_replace(replace({text}, ',', '.'), '\.0+$', '')
             WHEN lower({text}) IN ('true', 'false') THEN lower({text}) ELSE {text} END"""
-    if role == "id" and cells[0].kind == "json":  # the number 7.0 is node 7, though the text "7.0" is not
-        return rf"""CASE WHEN regexp_full_match({cells[0].raw}::VARCHAR, '-?\d{{1,15}}\.0')
-            THEN {text}[:-3] ELSE {text} END"""
-    return text
+    return _id(cells[0]) if role == "id" else text
+
+
+def _id(cell: Cell) -> str:
+    raw, text = cell.raw, cell.tidy
+    if cell.kind == "numbers":
+        return f"CASE WHEN len({raw}) > 0 THEN {literal(SEVERAL)} END"
+    if cell.kind == "text":
+        return text
+    # The number 7.0 is node 7, though the text "7.0" is not. A longer one was rounded, and is spelled so.
+    return rf"""CASE WHEN regexp_full_match({raw}::VARCHAR, '-?\d{{1,15}}\.0') THEN {text}[:-3]
+        WHEN regexp_full_match({raw}::VARCHAR, '-?(\d{{16,}}\.0|\d\.\d+[eE]\+?[1-9]\d)')
+        THEN printf('%e', TRY_CAST({text} AS DOUBLE))
+        WHEN prefix({raw}::VARCHAR, '[') AND json_array_length({raw}) > 1
+            OR prefix({raw}::VARCHAR, '{{') AND len(json_keys({raw})) > 1 THEN {literal(SEVERAL)}
+        ELSE {text} END"""
 
 
 def _as_text(cell: Cell) -> str:

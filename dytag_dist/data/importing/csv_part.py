@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,8 +63,13 @@ class CsvPart(Part):
         header = " AND ".join(f"ltrim(f{c.index}, chr(65279)) = {literal(c.name)}" for c in columns[:3])
         blank = f"""CASE WHEN trimmed(f{columns[0].index}) IS NULL THEN trimmed(concat({fields})) IS NULL
             ELSE {len(columns) > 1} AND coalesce({header}, false) END"""
+        relation, rows = f"(SELECT {chosen}, {blank} AS blank FROM {self._scan()})", 0
         with self._checked():
-            yield from self.space.stream(select(f"(SELECT {chosen}, {blank} AS blank FROM {self._scan()})"))
+            for piece in self.space.stream(select(relation)):
+                rows += len(piece)
+                yield piece
+        if self._delimiter == "\t" and self._spelling.quotes:
+            self._refuse_swallowed_rows(rows)
 
     def place(self, row: int) -> str:
         read = (line for line, cells in self._records() if len(cells) >= len(self.names))
@@ -126,7 +132,8 @@ class CsvPart(Part):
                 fits = len(row.cells) >= width and not any(row.cells[width:])
                 if fits and sum(map(bool, row.cells)) > 1 and (row.delimiter != " " or _has_number(row)):
                     return row
-            if any(row.delimiter != " " and sum(map(bool, row.cells)) > 1 for row in rows):
+            is_split = any(row.delimiter != " " and sum(map(bool, row.cells)) > 1 for row in rows)
+            if is_split or (len(words := self._head[line].split()) > 1 and all(map(_is_number, words))):
                 break
         raise DataError(
             f"{self.label}, line {line + 1}: --columns names {width} columns, which does not fit "
@@ -184,6 +191,19 @@ class CsvPart(Part):
             cause = str(error).splitlines()[0]
         if cause:
             raise self._misfit(cause)
+
+    def _refuse_swallowed_rows(self, rows: int) -> None:
+        """Many tab-separated files never quote. One text's opening quote then runs on to another's last."""
+        tabs = len(self.names) - 1
+        with self._path.open("rb") as file:
+            lines = itertools.islice(file, self._first_line, None)
+            counts = Counter(line.count(b"\t") for line in lines if line != b"\n")
+        if tabs and counts.keys() == {tabs} and counts[tabs] > rows:
+            line = next(line for line, cells in self._records() if any("\n" in cell for cell in cells))
+            raise DataError(
+                f"{self.label}, line {line}: a quote runs on over lines that look like rows of their own; "
+                "if the file never quotes, pass --no-quotes"
+            )
 
     def _misfit(self, cause: str) -> DataError:
         width = len(self.names)

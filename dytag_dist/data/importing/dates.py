@@ -16,10 +16,11 @@ UNREADABLE = "cannot read {} as a time; mend it, or give its pattern, as in --ti
 _MONTHS = "january february march april may june july august september october november december"
 _WEEKDAY = r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*"
 _PLAIN_ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d:\d\d(\.\d{1,6})?(Z|\+00:00)?)?"
+_SHORT_DATE = r"\s*(\d\d)[/.](\d\d?)[/.](\d\d?)[\s,]*"
 _COMPACT = r"^(\d{4})(\d\d)(\d\d)t?(\d\d)(\d\d)(\d\d)"
 _CLOCK = (
     r"^(.*?)(?:^|[\st:_])(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,9})0*)?)?\s*(?:([ap])\.?m\.?)?"
-    r"\s*(?:z|utc|gmt)?\s*(?:([-+])(\d\d?):?(\d\d)?(?:\s*(?:\(\w+\)|\[[\w/]+\]|utc))?)?(\s.*)?$"
+    r"\s*(?:z|utc|gmt)?\s*(?:([-+])(\d\d?):?(\d\d)?(?:\s*(?:\([\w ]+\)|\[[\w/]+\]|utc))?)?(\s.*)?$"
 )
 _CLOCK_GROUPS = [
     "before",
@@ -46,16 +47,12 @@ def read_dates(
     """
     space = staged.space
     quick = f"CASE WHEN regexp_full_match(time, '{_PLAIN_ISO}') THEN TRY_CAST(time AS TIMESTAMP) END"
-    if pattern:
-        quick = f"coalesce(try_strptime(time, {literal(pattern)})::TIMESTAMP, {quick})"
-    try:
-        space.run(f"""CREATE TABLE instants AS
-            SELECT row, CASE WHEN isfinite(t) THEN epoch_us(t) END AS micros, 0 AS nanos
-            FROM (SELECT row, {quick} AS t FROM {staged.name})""")
-    except (duckdb.InvalidInputException, duckdb.BinderException) as error:
-        raise DataError(
-            f"--time-format {pattern!r} is not a strptime pattern: {cut(str(error), 200)}"
-        ) from None
+    space.run(f"""CREATE TABLE instants AS
+        SELECT row, CASE WHEN isfinite(t) THEN epoch_us(t) END AS micros, 0 AS nanos
+        FROM (SELECT row, {_parsed(pattern) if pattern else quick} AS t FROM {staged.name})""")
+    if pattern:  # a guess at the other rows could swap their day and month
+        problem = f"{{}} does not fit the time format {pattern!r}; write every row so"
+        staged.refuse("time", "micros IS NULL", problem, rows="instants")
     if not space.value("SELECT count(*) FROM instants WHERE micros IS NULL"):
         return day_first if day_first is not None else usual
     _split_clock(staged)
@@ -68,12 +65,27 @@ def read_dates(
             staged.refuse(
                 "time", f"row = {row}", f"{{}} is no date if the {reading} comes first, as elsewhere"
             )
+    if day_first is None and usual is None:
+        _refuse_a_leading_year(staged, readings, days)
     space.run("CREATE TABLE days (day VARCHAR, date DATE); DELETE FROM instants WHERE micros IS NULL")
     space.insert("days", "FROM piece", [pa.table({"day": list(days), "date": list(days.values())})])
     space.run("""INSERT INTO instants
         SELECT row, epoch_us(date::TIMESTAMP) + seconds * 1000000 + nanos // 1000, nanos % 1000
         FROM clocks JOIN days USING (day); DROP TABLE clocks""")
     return order
+
+
+def fits_some_row(staged: Staged, pattern: str) -> bool:
+    try:
+        return staged.count(f"{_parsed(pattern)} IS NOT NULL") > 0
+    except (duckdb.InvalidInputException, duckdb.BinderException) as error:
+        raise DataError(
+            f"--time-format {pattern!r} is not a strptime pattern: {cut(str(error), 200)}"
+        ) from None
+
+
+def _parsed(pattern: str) -> str:
+    return f"try_strptime(time, {literal(pattern)})::TIMESTAMP"
 
 
 def _split_clock(staged: Staged) -> None:
@@ -118,6 +130,24 @@ def _settle_order(
             problem = f"{{}} may be {day_first} or {month_first}, and no row settles it"
             staged.refuse("time", f"row = {row}", f"{problem}; pass --day-first or --month-first")
     return usual
+
+
+def _refuse_a_leading_year(
+    staged: Staged, readings: dict[str, tuple[int, Readings]], days: dict[str, date | None]
+) -> None:
+    """Read with its year last, a month of 24/01/05, 24/01/06, ... would scatter over thirty years."""
+    short = {text: found for text in days if (found := re.fullmatch(_SHORT_DATE, text))}
+    as_read, year_first = [days[text] for text in short], [_date(*found.groups()) for found in short.values()]
+    if short and all(year_first) and _span(year_first) < _span(as_read):
+        problem = (
+            "{} may start with its year; pass --day-first, --month-first or, say, --time-format %y/%m/%d"
+        )
+        staged.refuse("time", f"row = {readings[next(iter(short))][0]}", problem)
+
+
+def _span(days: list[date | None]) -> int:
+    numbers = [day.toordinal() for day in days if day]
+    return max(numbers) - min(numbers)
 
 
 def _readings(text: str) -> Readings:

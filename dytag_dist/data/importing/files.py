@@ -21,7 +21,8 @@ from dytag_dist.errors import DataError
 from dytag_dist.storage import Location
 
 _NOT_DATA = re.compile(
-    r"(^|/)([._~]|readme|licen[cs]e|thumbs\.db|desktop\.ini)|\.(md|npy|pdf)$", re.IGNORECASE
+    r"(^|/)([._~]|(readme|licen[cs]e)(\.txt|\.rst|\.html)?$|thumbs\.db|desktop\.ini)|\.(md|npy|pdf)$",
+    re.IGNORECASE,
 )
 _CHUNK = 1 << 20
 
@@ -37,6 +38,8 @@ def list_files(source: Location) -> list[Location]:
         if fs.isfile(path):
             return [source]
         if fs.isdir(path):
+            if "_delta_log" in source.names():
+                raise DataError(f"{source} is a Delta table, whose files also hold deleted rows; export it")
             found = [name for name in fs.find(path) if not _NOT_DATA.search(name.removeprefix(path))]
         else:
             found = [name for name in fs.glob(path) if fs.isfile(name) and "/_SUCCESS" not in name]

@@ -173,6 +173,8 @@ def _warn_of_surprises(space: Workspace, summary: ImportSummary, base: Dataset) 
         )
     if not summary.events_with_text and base.manifest.history[-1].get("summary", {}).get("events_with_text"):
         log.warning("the dataset's events have text, and the appended ones have none")
+    if base.manifest.classes and not space.value("SELECT count(label) FROM ordered"):
+        log.warning("the dataset's events have labels, and the appended ones have none")
 
 
 def _record(

@@ -3,12 +3,15 @@
 That order makes an import in two parts equal to an import at once.
 """
 
+import re
+
 import pyarrow as pa
 
 from dytag_dist.data.dataset import Dataset
+from dytag_dist.data.importing.cells import NO_VALUE
 from dytag_dist.data.importing.nodes import NodeSets
 from dytag_dist.data.importing.options import MAX_CLASSES
-from dytag_dist.data.importing.staging import Staged
+from dytag_dist.data.importing.staging import NUMBER, Staged
 from dytag_dist.data.importing.workspace import Workspace
 from dytag_dist.data.manifest import DESTINATION_SIDE, SOURCE_SIDE
 
@@ -49,7 +52,11 @@ def number_classes(events: Staged, base: Dataset | None) -> list[str]:
     """Makes `classes`, and returns the names by number."""
     found = events.space.table(f"""SELECT label FROM ordered WHERE label IS NOT NULL
         GROUP BY label ORDER BY min(rowid) LIMIT {MAX_CLASSES + 1}""")["label"].to_pylist()
-    names = list(dict.fromkeys([*(base.manifest.classes if base else ()), *found]))
+    known = base.manifest.classes if base else ()
+    others = [name for name in (*known, *found) if name not in NO_VALUE]
+    if others and all(re.fullmatch(f"{NUMBER}|true|false", name) for name in others):
+        found = others  # among words, NA may be a class like any other
+    names = list(dict.fromkeys([*known, *found]))
     if len(names) > MAX_CLASSES:
         problem = f"over the limit of {MAX_CLASSES:,} classes; a measurement belongs in --features"
         events.refuse("label", "label IS NOT NULL", problem)

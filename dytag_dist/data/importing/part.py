@@ -17,8 +17,8 @@ Kind = Literal["text", "json", "numbers"]  # VARCHAR, JSON or FLOAT[]
 
 
 def plain(name: str) -> str:
-    """`User ID`, `user_id` and `userId` are one name."""
-    return re.sub(r"[\s_\-\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
+    """`User ID`, `user_id`, `# user_id` and `userId` are one name."""
+    return re.sub(r"^#|[\s_\-\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def cut(text: str, length: int = 60) -> str:

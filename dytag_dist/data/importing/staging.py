@@ -10,7 +10,7 @@ from dytag_dist.data.importing.cells import Cell, Role, tidied, value
 from dytag_dist.data.importing.options import MAX_NESTING, MAX_ROW_BYTES, USUAL_NAMES, Spelling
 from dytag_dist.data.importing.part import Column, Part, cut
 from dytag_dist.data.importing.spool import Spool
-from dytag_dist.data.importing.workspace import TOO_DEEP, Workspace, literal
+from dytag_dist.data.importing.workspace import SEVERAL, TOO_DEEP, Workspace, literal
 from dytag_dist.errors import DataError
 
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
@@ -180,6 +180,8 @@ def _check(staged: Staged, key: str, one: Field, columns: Sequence[Column]) -> N
         staged.refuse(key, f"strlen({key}) > {MAX_ROW_BYTES}", f"over the limit of {MAX_ROW_BYTES >> 20} MiB")
         staged.refuse(key, _is_past_limits(key), f"nested past the limit of {MAX_NESTING} levels")
     if one.role == "id":
+        advice = "give each a row of its own, or name a nested field, as in user.id"
+        staged.refuse(key, f"{key} = {literal(SEVERAL)}", f"several values in place of one id; {advice}")
         # What a spreadsheet or a float column makes of a long number; distinct ids may have become one.
         staged.refuse(
             key,

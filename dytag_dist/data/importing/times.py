@@ -1,6 +1,6 @@
 """A staged time column to numbers on one scale, without loss."""
 
-from dytag_dist.data.importing.dates import read_dates
+from dytag_dist.data.importing.dates import fits_some_row, read_dates
 from dytag_dist.data.importing.options import Spelling
 from dytag_dist.data.importing.staging import NUMBER, Staged
 from dytag_dist.data.manifest import Manifest, TimeFormat
@@ -22,15 +22,20 @@ def read_times(
     """
     pattern = spelling.time_format or (known.pattern if known else None)
     if not _holds_dates(staged, spelling, known):
-        return _from_numbers(staged, known, round_up)
-    if not pattern:
+        numbers = _from_numbers(staged, known, round_up)
+        if not known and not spelling.time_format:
+            _refuse_mixed_units(staged)
+        return numbers
+    # The dataset's pattern is only a first guess for a later file.
+    used = pattern if pattern and (fits_some_row(staged, pattern) or spelling.time_format) else None
+    if not used:
         staged.refuse(
             "time",
             f"{_IS_NUMBER} AND NOT regexp_full_match(time, '{_COMPACT_DATE}')",
             f"{{}} is a number, where the {'dataset has' if known else 'other rows have'} dates; "
             "write it as a date",
         )
-    day_first = read_dates(staged, pattern, spelling.day_first, known.day_first if known else None)
+    day_first = read_dates(staged, used, spelling.day_first, known.day_first if known else None)
     is_fine = staged.space.value("SELECT bool_or(nanos > 0) FROM instants")
     unit = known.unit if known else "ns" if is_fine else "us"
     if unit == "ns":
@@ -54,6 +59,22 @@ def refuse_other_unit(staged: Staged, manifest: Manifest) -> None:
         f"{{}} is in another unit than the dataset's {manifest.time.show(manifest.last_time)}; convert it"
     )
     staged.refuse("time", f"NOT time {near} AND ({scaled})", problem, rows="times")
+
+
+def _refuse_mixed_units(staged: Staged) -> None:
+    """Rows in epoch milliseconds would sort after all those in seconds."""
+    units = " ".join(
+        f"WHEN time BETWEEN 5e{8 + power} AND 4e{9 + power} THEN {power}" for power in (0, 3, 6, 9)
+    )
+    unit = f"CASE {units} END"
+    others, low, high, first = staged.space.first(f"""SELECT count(*) - count(unit), min(unit), max(unit),
+        arg_min(unit, row) FROM (SELECT row, {unit} AS unit FROM times)""")
+    if not others and low != high:
+        problem = (
+            "{} is an epoch time in another unit than the first row's; convert it or, "
+            "if the column is a counter, pass --time-format number"
+        )
+        staged.refuse("time", f"{unit} <> {first}", problem, rows="times")
 
 
 def _holds_dates(staged: Staged, spelling: Spelling, known: TimeFormat | None) -> bool:

@@ -19,12 +19,13 @@ MAX_THREADS = 4  # each one needs its own buffers within the limit
 BATCH_ROWS = 16_384
 
 # Each macro first asks whether a text needs it: unguarded, `trim` alone takes a third of an import's time.
+# \N is how databases export NULL, and files joined end to end keep their byte-order marks.
 _TIDY = r"""
 CREATE MACRO trimmed(s) AS CASE
-    WHEN unicode(s) IN (9, 10, 32, 160) OR suffix(s, ' ') OR suffix(s, chr(10)) OR suffix(s, chr(9))
+    WHEN unicode(s) IN (9, 10, 32, 160, 65279) OR suffix(s, ' ') OR suffix(s, chr(10)) OR suffix(s, chr(9))
         OR suffix(s, chr(160))
-    THEN nullif(regexp_replace(regexp_replace(s, '[ \t\n\xa0]+$', ''), '^[ \t\n\xa0]+', ''), '')
-    WHEN s <> '' THEN s END;
+    THEN nullif(regexp_replace(regexp_replace(s, '[ \t\n\xa0]+$', ''), '^[ \t\n\xa0\x{feff}]+', ''), '')
+    WHEN s <> '' AND s <> '\N' THEN s END;
 CREATE MACRO text_key(s) AS md5(s)::UUID;
 CREATE MACRO with_line_feeds(s) AS CASE
     WHEN contains(s, chr(13)) THEN regexp_replace(s, '\r\n?', chr(10), 'g') ELSE s END;
@@ -107,7 +108,8 @@ def workspace() -> Iterator[Workspace]:
             space.db.close()
 
 
-TOO_DEEP = "\0too deep"  # stands in for the text, so that staging can name the row
+# These stand in for a value, so that staging can name the row.
+TOO_DEEP, SEVERAL = "\0too deep", "\0several"
 
 
 def _nested_text(document: str) -> str:

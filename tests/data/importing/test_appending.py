@@ -108,5 +108,13 @@ def test_nothing_is_overwritten(load):
         import_dataset(source, dataset.location.url)
     with pytest.raises(DataError, match="not an empty folder"):
         import_dataset(source, load.folder)
+    own = load.file(TOP + "a,b,6\n", "mine/events/000001-export.csv")
+    with pytest.raises(DataError, match="not an empty folder"):
+        import_dataset(own, load.folder / "mine")
     with pytest.raises(DataError, match="no dataset at"):
         import_dataset(source, load.folder / "absent", append=True)
+
+
+def test_an_append_that_forgets_the_labels_is_reported(load, caplog):
+    load.append(load("src,dst,time,kind\na,b,5,x\n", label="kind"), TOP + "a,b,6\n", src="src")
+    assert "have labels, and the appended ones have none" in caplog.text

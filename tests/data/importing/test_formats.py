@@ -6,6 +6,7 @@ import json
 import lzma
 import unicodedata
 import zipfile
+from decimal import Decimal
 
 import pandas as pd
 import pyarrow as pa
@@ -58,6 +59,8 @@ SPELLINGS = {
     "title.csv": 'Export of "events, 2024\n\n,,,,\n' + as_csv(),
     "empty rows.csv": as_csv(ROWS[:1]) + "\n,,,,\n  \n" + as_csv(ROWS[1:], None) + "\n\n",
     "names.csv": as_csv(names=[" Src", "DST ", "Time", "T_ext", "La bel"]),
+    "numpy.csv": "# " + as_csv(),
+    "database.tsv": as_csv([[cell or "\\N" for cell in row] for row in ROWS], delimiter="\t"),
     "decomposed.csv": unicodedata.normalize("NFD", as_csv()),
     "joined.csv": as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
     "it's [odd]*?.csv": as_csv().rstrip(),
@@ -81,6 +84,7 @@ def test_options_for_what_a_file_cannot_show(load):
     assert events(load("# a comment\n" + as_csv(names=None), columns=NAMES, **OPTIONS)) == EXPECTED
     unquoted = load('src\tdst\ttime\ttext\na\tb\t1\t"So" good\n', quotes=False, text="text")
     assert events(unquoted)[0][3] == '"So" good'
+    assert column(load("\ufeffa,b,1\n\ufeffa,b,2\n", columns=NAMES[:3]), "nodes", "id") == ["a", "b"]
     assert events(load("% sym\na b 5\n", columns=NAMES[:3])) == [("a", "b", 5, None, None)]
 
 
@@ -91,6 +95,31 @@ def test_parts_are_read_in_natural_order_whatever_their_format(load):
         load.file(content, f"parts/{name}")
     assert events(load(load.folder / "parts", **OPTIONS)) == EXPECTED
     assert events(load(load.folder / "parts/part-*", **OPTIONS)) == EXPECTED
+
+
+def test_a_folder_gives_all_its_events_and_no_others(load):
+    load.file(as_csv(ROWS[:1]), "parts/license_renewals.csv")
+    load.file(as_csv(ROWS[1:]), "parts/purchases.csv")
+    load.file("words", "parts/LICENSE")
+    assert events(load(load.folder / "parts", **OPTIONS)) == EXPECTED
+    load.file("{}", "parts/_delta_log/0.json")
+    with pytest.raises(DataError, match="Delta table"):
+        load(load.folder / "parts", **OPTIONS)
+
+
+def test_na_is_no_label_among_numbers_but_a_class_among_words(load):
+    for other, expected in [("4", None), ("true", None), ("EU", "NA")]:
+        dataset = load(f"src,dst,time,label\na,b,1,NA\na,b,2,{other}\n", label="label")
+        assert [row[4] for row in events(dataset)] == [expected, other]
+
+
+def test_a_databases_decimal_ids_are_whole_numbers(load):
+    ids = pa.array([Decimal(7), Decimal(70)], pa.decimal128(38, 10))
+    assert column(load(pa.table({"src": ids, "dst": ["b", "b"], "time": [1, 2]})), "nodes", "id") == [
+        "7",
+        "b",
+        "70",
+    ]
 
 
 def test_column_names_stay_out_of_sql(load):
@@ -170,6 +199,20 @@ REFUSED = {
     "has the field 'text.typo'": (ROW % '{"a": 1}', {"text": "text.typo"}),
     "line 3, column 'text': a value is missing": (TOP + "a,b,1,2\na,b,1,1e39", {"features": "text"}),
     "line 2, column 'text': 1 numbers, where the first": (ROW % [1, 2] + ROW % [1], {"features": "text"}),
+    "line 3: a quote runs on.*--no-quotes": (
+        TOP.replace(",", "\t") + 'a\tb\t1\tx\na\tb\t2\t"Best of\na\tb\t3\ty\na\tb\t4\ta 12"\n',
+        {},
+    ),
+    "line 1: --columns names 3": ("1  2  5\n3 4 6\n", {"columns": NAMES[:3], "text": []}),
+    "line 2, column 'src': no value": (TOP + "\\N,b,1,x", {}),
+    "line 1, column 'dst': several values": (ROW.replace('"b"', '["b", "c"]') % 1, {}),
+    "column 'src': several values.*user.id": (ROW.replace('"a"', '{"id": 7, "followers": 9}') % 1, {}),
+    "row 1, column 'dst': several values": (
+        pa.table({"src": [1], "dst": [[2.0, 3.0]], "time": [1]}),
+        {"text": []},
+    ),
+    r"'1.234568e\+18' is a long number": (ROW.replace('"a"', "1.234567890123456789e+18") % 1, {}),
+    r"'1.500000e\+25' is a long number": (ROW.replace('"a"', "1.5e+25") % 1, {}),
     "decimals or thousands": ("src;dst;time;text\na;b;1;1.234", {"features": "text"}),
 }
 

@@ -38,6 +38,7 @@ def test_spellings_of_one_moment_in_another_time_zone(load, monkeypatch):
         "March 25th, 2024 at 2:05\u202fpm",
         "Mon, 25 Mar 2024 07:05:00 -0700 (PDT)",
         "Mon Mar 25 14:05:00 +0000 2024",
+        "Mon Mar 25 2024 15:05:00 GMT+0100 (Central European Standard Time)",
         "25/Mar/2024:15:05:00 +0100",
     ]
     assert read(load, spellings) == [micros(2024, 3, 25, 14, 5)] * len(spellings)
@@ -52,6 +53,10 @@ def test_spellings_of_one_moment_in_another_time_zone(load, monkeypatch):
         (["01/02/2024"], {"day_first": True}, micros(2024, 2, 1)),
         (["1/2/2024 12:30 AM"], {"day_first": False}, micros(2024, 1, 2, 0, 30)),
         (["24-02-01"], {"time_format": "%y-%m-%d"}, micros(2024, 2, 1)),
+        (["24/01/05", "24/01/06"], {"day_first": True}, micros(2005, 1, 24)),
+        (["24/01/05", "25/01/05"], {}, micros(2005, 1, 24)),
+        (["1700000005", "1700000001000"], {"time_format": "number"}, 1700000005),
+        (["900000000", "50000000000", "1700000001000"], {}, 900000000),
         (["20240201"], {}, micros(2024, 2, 1)),
         (["20240201"], {"time_format": "number"}, 20240201),
         (["1500-01-01"], {}, micros(1500, 1, 1)),
@@ -81,6 +86,8 @@ def test_first_time(load, times, options, expected):
         (["24-02-01"], "--time-format"),
         (["2024-01-01", "2024-01-02", "17"], "row 3.*is a number"),
         (["1", "2", "soon"], "row 3.*'soon' is not a plain number"),
+        (["24/01/05", "24/01/06 10:00", "24/02/28"], "row 1.*may start with its year"),
+        (["1700000005", "1700000006", "1700000001000"], "row 3.*another unit"),
         (["1", "inf"], "row 2"),
         (["1,234"], "--decimal"),
         (["1.39355E+09"], "rounded by a spreadsheet"),
@@ -91,3 +98,14 @@ def test_first_time(load, times, options, expected):
 def test_refused_times(load, times, message):
     with pytest.raises(DataError, match=message):
         load(table(times))
+
+
+def test_a_pattern_holds_for_every_row_of_a_file_but_not_for_every_later_file(load):
+    with pytest.raises(DataError, match=r"row 2.*'01/13/2024' does not fit"):
+        load(table(["01/02/2024", "01/13/2024"]), time_format="%d/%m/%Y")
+    with pytest.raises(DataError, match="not a strptime pattern"):
+        load(table(["01/02/2024"]), time_format="%Q")
+    dataset = load(table(["24-02-01"]), time_format="%y-%m-%d")
+    for later in ("24-02-02", "2024-02-03"):
+        dataset = load.append(dataset, f"src,dst,time\na,b,{later}\n")
+    assert [row[2] for row in events(dataset)] == [micros(2024, 2, day) for day in (1, 2, 3)]
