@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dytag_dist.api.datasets import dataset_info, import_dataset
     from dytag_dist.api.generating import generate
-    from dytag_dist.api.inference import Run, load_run, make_config, train, tune
+    from dytag_dist.api.inference import Run, load_run
+    from dytag_dist.api.jobs import compare, make_config, train, tune
+    from dytag_dist.api.reporting import report
     from dytag_dist.config import Config
     from dytag_dist.data.importing.options import Spelling
     from dytag_dist.errors import DytagError
@@ -19,11 +21,13 @@ __all__ = [
     "DytagError",
     "Run",
     "Spelling",
+    "compare",
     "dataset_info",
     "generate",
     "import_dataset",
     "load_run",
     "make_config",
+    "report",
     "train",
     "tune",
 ]
@@ -32,8 +36,10 @@ _MODULES = {
     "DytagError": "errors",
     "Spelling": "data.importing.options",
     "generate": "api.generating",
+    "report": "api.reporting",
     **dict.fromkeys(("dataset_info", "import_dataset"), "api.datasets"),
-    **dict.fromkeys(("Run", "load_run", "make_config", "train", "tune"), "api.inference"),
+    **dict.fromkeys(("Run", "load_run"), "api.inference"),
+    **dict.fromkeys(("compare", "make_config", "train", "tune"), "api.jobs"),
 }
 
 

@@ -2,8 +2,12 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable
 from typing import Any
+
+# A spreadsheet runs text that starts so, quoted or not, unless an apostrophe leads.
+FORMULA = r"^([\t\r]|\s*[=+\-@])"
 
 
 def as_csv(rows: Iterable[Iterable[Any]]) -> str:
@@ -13,5 +17,4 @@ def as_csv(rows: Iterable[Iterable[Any]]) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet would run such text as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return f"'{cell}" if isinstance(cell, str) and re.match(FORMULA, cell) else cell

@@ -10,7 +10,7 @@ from dytag_dist.comparing.grid import Grid
 from dytag_dist.comparing.plan import Plan
 from dytag_dist.comparing.results import ComparisonFolder, Results
 from dytag_dist.comparing.running import Comparison
-from dytag_dist.config import Config, to_yaml
+from dytag_dist.config import Config
 from dytag_dist.errors import Preempted
 from dytag_dist.reporting.comparison_tables import table_files
 from dytag_dist.storage import Location
@@ -30,7 +30,7 @@ def compare(config: Config) -> Results:
         folder.exists()
         plan = Plan(grid, folder)
         _save(folder, plan.results)
-        folder.config_file.write_bytes(to_yaml(config).encode())
+        folder.write_config(config)
         logger.info("%d runs, of which %d are left", len(plan.runs), len(plan.waiting))
         comparison = Comparison(plan, held, control, partial(_save, folder))
         try:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from dytag_dist.api import training
 from dytag_dist.api.encoding import encode
-from dytag_dist.config import Config, load_config, with_changes
+from dytag_dist.config import Config
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.importing.options import Source, Spelling
 from dytag_dist.errors import ConfigError, RunError
@@ -30,30 +30,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Settings: TypeAlias = Config | Mapping[str, Any] | str | Path
 SHORTLIST = 500
-
-
-def make_config(settings: Settings, changes: Mapping[str, Any] | None = None) -> Config:
-    """A checked config from a YAML file, or from a mapping with dotted or nested keys, and then `changes`."""
-    if isinstance(settings, Mapping):
-        settings = with_changes(Config(), settings)
-    config = settings if isinstance(settings, Config) else load_config(str(settings))
-    return with_changes(config, changes or {})
-
-
-def train(settings: Settings, changes: Mapping[str, Any] | None = None) -> "Run":
-    """Trains a model, or resumes its run. The arguments are those of `make_config`."""
-    config = make_config(settings, changes)
-    here = {"cache": config.cache.model_dump(), "cluster.device": _device(config)}
-    return Run(training.train(config)["run"], here)
-
-
-def tune(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Runs or resumes a study. Returns its folder as `study`, and the winner's `params` and `metrics`."""
-    from dytag_dist.api import tuning
-
-    return tuning.tune(make_config(settings, changes))
 
 
 def load_run(folder: str | Path, changes: Mapping[str, Any] | None = None) -> "Run":
@@ -178,11 +155,6 @@ class Run:
 
     def _open(self) -> Trained:
         return Trained.open(self._folder, self._changes)
-
-
-def _device(config: Config) -> str:
-    """That of this process: the cluster's GPUs may all be elsewhere."""
-    return "cpu" if config.cluster.device == "cpu" else "auto"
 
 
 def _output(out: str | Path | None, queries: object = None) -> OutputFile | None:

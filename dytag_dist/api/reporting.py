@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from dytag_dist.comparing import results
+from dytag_dist.comparing.results import ComparisonFolder
 from dytag_dist.errors import ConfigError, DataError, RunError, StorageError
 from dytag_dist.reporting.page import Page, Section
 from dytag_dist.storage import Location
 from dytag_dist.training.run_folder import RunFolder
-from dytag_dist.tuning import folder as study
+from dytag_dist.tuning.folder import StudyFolder
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +18,8 @@ _INSIDE = "Inside the model"
 
 
 def report(
-    folder: str,
-    out: str | None = None,
+    folder: str | Path,
+    out: str | Path | None = None,
     changes: Mapping[str, Any] | None = None,
     *,
     formats: Sequence[str] = (),
@@ -35,23 +36,21 @@ def report(
 
 def _page(location: Location, changes: Mapping[str, Any], inspect: bool) -> Page:
     """Each kind imports only what it needs, so a comparison's page does without torch."""
-    names = location.names()
-    if changes and {results.MARKER, study.MARKER} & set(names):
+    comparison, study, run = ComparisonFolder(location), StudyFolder(location), RunFolder(location)
+    if changes and (comparison.is_marked() or study.is_marked()):
         raise ConfigError(f"KEY=VALUE says where a run's model is to run, and {location} is not a run")
-    if results.MARKER in names:
+    if comparison.is_marked():
         from dytag_dist.reporting.comparison_page import comparison_page
 
-        return comparison_page(results.ComparisonFolder(location))
-    if study.MARKER in names:
+        return comparison_page(comparison)
+    if study.is_marked():
         from dytag_dist.reporting.study_page import study_page
 
-        return study_page(study.StudyFolder(location))
-    run = RunFolder(location)
-    if run.config_file.name not in names:
+        return study_page(study)
+    if not run.is_marked():
         raise RunError(f"there is no run, study or comparison at {location}")
     from dytag_dist.reporting.run_page import run_page
 
-    run.config()  # refuses a folder that only looks like one
     return run_page(run, _inside(run, changes) if inspect else Section(_INSIDE))
 
 

@@ -1,4 +1,4 @@
-"""How far a run or a study has come, from its folder alone. Neither torch nor Ray is imported."""
+"""How far a job has come, from its folder alone. Neither torch nor Ray is imported."""
 
 import json
 import os
@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from dytag_dist.comparing.results import ComparisonFolder
 from dytag_dist.errors import RunError
 from dytag_dist.storage import Location
 from dytag_dist.training.claim import is_claimed
@@ -15,7 +16,7 @@ _TAIL_BYTES = 4096
 
 
 def status(run: str) -> dict[str, Any]:
-    """`kind` is "run" or "study", and `state` is "starting", "running", "stopped" or "finished"."""
+    """`kind` is "run", "study" or "comparison". `state` is "starting", "running", "stopped" or "finished"."""
     location = Location(run)
     is_held = is_claimed(location)  # before the listing, or an ending run would seem stopped
     names = location.names()
@@ -23,9 +24,11 @@ def status(run: str) -> dict[str, Any]:
         return _study_status(location, is_held)
     if "config.yaml" in names and "run.json" in names:
         return _run_status(RunFolder(location), is_held)
+    if "config.yaml" in names and "comparison.json" in names:
+        return _comparison_status(ComparisonFolder(location), is_held)
     if is_held:
         return {"kind": "run", "folder": location.url, "state": "starting"}
-    raise RunError(f"there is no run or study at {location}")
+    raise RunError(f"there is no run, study or comparison at {location}")
 
 
 def _run_status(run: RunFolder, is_held: bool) -> dict[str, Any]:
@@ -34,7 +37,7 @@ def _run_status(run: RunFolder, is_held: bool) -> dict[str, Any]:
     return {
         "kind": "run",
         "folder": run.location.url,
-        "state": _state(metrics, is_held),
+        "state": _state(bool(metrics), is_held),
         "model": config.model.name,
         "data": config.data.path,
         "step": last.get("step", 0),
@@ -58,7 +61,7 @@ def _study_status(location: Location, is_held: bool) -> dict[str, Any]:
     return {
         "kind": "study",
         "folder": location.url,
-        "state": _state(result, is_held),
+        "state": _state(bool(result), is_held),
         "model": config.model.name,
         "data": config.data.path,
         "metric": config.eval.metric,
@@ -70,8 +73,22 @@ def _study_status(location: Location, is_held: bool) -> dict[str, Any]:
     }
 
 
-def _state(result: dict[str, Any] | None, is_held: bool) -> str:
-    return "finished" if result else "running" if is_held else "stopped"
+def _comparison_status(folder: ComparisonFolder, is_held: bool) -> dict[str, Any]:
+    runs = {cell.folder: cell for cell in folder.read().cells}.values()
+    counts = Counter(
+        "failed" if cell.error else "finished" if cell.figures else "unfinished" for cell in runs
+    )
+    return {
+        "kind": "comparison",
+        "folder": folder.location.url,
+        "state": _state(counts["finished"] == len(runs), is_held),
+        "planned_runs": len(runs),
+        "counts": dict(counts),
+    }
+
+
+def _state(is_finished: bool, is_held: bool) -> str:
+    return "finished" if is_finished else "running" if is_held else "stopped"
 
 
 def _last_line(file: Location) -> dict[str, Any]:

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from dytag_dist.cluster.jobs import Jobs
 
 PYTHON = '"${DYTAG_PYTHON:-python}"'
-SECRET_NAME = re.compile(r"(^|_)(SECRETS?|TOKEN|PASSWORD|PASSWD|API_?KEY|ACCESS_KEY|KEY)(_ID)?$|SECRET", re.I)
+SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|PASS|APIKEY|KEY)(_ID)?$|SECRET|PASS(WORD|WD)$|CONNECTION_STRING$", re.I
+)
 SHORTEST_SECRET = 12
 
 

@@ -22,7 +22,7 @@ COMMANDS = {
     "train": ("train", "train a model, or resume its run"),
     "evaluate": ("evaluate", "measure a run's best weights"),
     "tune": ("tune", "search for the best settings, or resume the study"),
-    "status": ("status", "show how far a run or a study has come"),
+    "status": ("status", "show how far a run, a study or a comparison has come"),
     "compare": ("compare", "train models or variants on datasets and seeds, and tabulate them"),
     "predict": ("predict", "score or classify (src, dst, time) rows"),
     "recommend": ("recommend", "find the best destinations for (src, time) rows"),

@@ -17,7 +17,9 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 def config_from(args: argparse.Namespace) -> "Config":
     from dytag_dist.config import load_config
 
-    words = args.settings
-    if words and not re.match(r"[\w.]+=", words[0]):
-        return load_config(words[0], words[1:])
-    return load_config(None, words)
+    file = config_file(args.settings)
+    return load_config(file, args.settings[bool(file) :])
+
+
+def config_file(words: list[str]) -> str | None:
+    return words[0] if words and not re.match(r"[\w.]+=", words[0]) else None

@@ -3,16 +3,14 @@
 import argparse
 import importlib
 import os
-import re
 from pathlib import Path
 from string import Template
 
-import yaml
-
 from dytag_dist.api.submitting import Submission
 from dytag_dist.cli import COMMANDS, Parser
-from dytag_dist.cli.arguments import config_from
+from dytag_dist.cli.arguments import config_file, config_from
 from dytag_dist.config.base import Section
+from dytag_dist.config.yaml_values import parse_yaml
 from dytag_dist.errors import ConfigError
 from dytag_dist.storage import Location
 
@@ -31,10 +29,7 @@ class JobFile(Section):
 
 def read_job_file(path: str) -> JobFile:
     """`${NAME}` in the command and in `env` is filled in from the environment."""
-    try:
-        values = yaml.safe_load(Location(path).read_bytes())
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {error}") from None
+    values = parse_yaml(Location(path).read_bytes(), path, is_text=lambda _: True)
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold `key: value` lines")
     job = JobFile.parse(values)
@@ -57,7 +52,6 @@ def understood(words: list[str]) -> Submission:
     args = parser.parse_args(words[2:])
     reads, writes = _named_paths(parser, args, name)
     settings, encoder = getattr(args, "settings", []), getattr(args, "encoder", None)
-    config_file = settings[0] if settings and not re.match(r"[\w.]+=", settings[0]) else None
     if name in MAKE_A_RUN:
         config = config_from(args)
         if not config.run.dir:
@@ -68,7 +62,7 @@ def understood(words: list[str]) -> Submission:
         config_from(args)
     if encoder and (encoder.startswith(("/", ".", "~")) or Path(encoder).is_dir()):
         reads.append(encoder)
-    return Submission(words, config_file, reads, writes)
+    return Submission(words, config_file(settings), reads, writes)
 
 
 def _named_paths(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dytag_dist.cli.arguments import add_config_arguments, config_from
+from dytag_dist.reporting.tables import aligned
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,8 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
         f"{plan['model']} on {plan['events']:,} events among {plan['nodes']:,} nodes; "
         f"{plan['workers']} × {device}, {plan['workers_per_machine']} to a machine\n"
     )
-    yield from _aligned(_rows(plan))
+    filled = [column for column in zip(*_rows(plan), strict=True) if any(column[1:-1])]
+    yield from aligned(list(zip(*filled, strict=True)), 2)
     yield f"\nexpected peak of a worker: {_size(plan['peak_memory_bytes'])}"
     ways = {"": "that fit", "_without_disk": "with no table on disk"}
     if has_device:
@@ -68,14 +70,6 @@ def _rows(plan: dict[str, Any]) -> list[list[str]]:
         "mapped/machine",
     ]
     return [header, *([name, home, *map(_size, sizes)] for name, home, *sizes in rows)]
-
-
-def _aligned(rows: list[list[str]]) -> Iterator[str]:
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:-1])]
-    widths = [max(map(len, column)) for column in columns]
-    for cells in zip(*columns, strict=True):
-        left, right = map(str.ljust, cells[:2], widths), map(str.rjust, cells[2:], widths[2:])
-        yield "  ".join([*left, *right]).rstrip()
 
 
 def _size(size: int) -> str:

@@ -6,13 +6,14 @@ from typing import Any
 
 from dytag_dist.api.status import status
 from dytag_dist.cli.summary import summary
+from dytag_dist.reporting.tables import aligned
 
 _TRIALS_SHOWN = 10
 _STATES = {"stopped": "stopped; the command that began it continues it"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="the folder or URL of a run or a study")
+    parser.add_argument("run", metavar="RUN", help="the folder or URL of a run, a study or a comparison")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -22,6 +23,9 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(found, indent=2))
     elif found["state"] == "starting":
         print("starting")
+    elif found["kind"] == "comparison":
+        print(f"comparison of {found['planned_runs']} runs: {_counts(found)}")
+        print(_STATES.get(found["state"], found["state"]))
     else:
         print(f"{found['kind']} of {found['model']} on {found['data']}")
         print(_STATES.get(found["state"], found["state"]))
@@ -47,11 +51,8 @@ def _run_lines(run: dict[str, Any]) -> list[str]:
 
 def _study_lines(study: dict[str, Any]) -> list[str]:
     """The best trials, and every unfinished one."""
-    trials, counts = (
-        study["trials"],
-        ", ".join(f"{count} {state}" for state, count in study["counts"].items()),
-    )
-    lines = [f"{len(trials)} of {study['planned_trials']} trials" + (f": {counts}" if trials else "")]
+    trials = study["trials"]
+    lines = [f"{len(trials)} of {study['planned_trials']} trials" + (f": {_counts(study)}" if trials else "")]
     ranked = sorted(
         trials, key=lambda trial: (trial["number"] != study["best_trial"], -(trial["value"] or 0))
     )
@@ -60,11 +61,14 @@ def _study_lines(study: dict[str, Any]) -> list[str]:
     ]
     if shown:
         table = [["trial", "state", study["metric"], "steps", *shown[0]["params"], ""], *map(_row, shown)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
+        lines += ["", *aligned(table, len(table[0]))]
     if study["winner"]:
         lines += ["", f"the winner's full run: {study['winner']['state']}", *_run_lines(study["winner"])]
     return lines
+
+
+def _counts(found: dict[str, Any]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in found["counts"].items())
 
 
 def _row(trial: dict[str, Any]) -> list[str]:

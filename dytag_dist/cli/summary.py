@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from dytag_dist.reporting.run_figures import figure_rows
+from dytag_dist.reporting.tables import aligned
+
 
 def summary(metrics: dict[str, Any]) -> str:
     lines = [f"{metrics['model']}, {metrics['protocol']} protocol, weights of step {metrics['best_step']:,}"]
@@ -16,21 +19,8 @@ def summary(metrics: dict[str, Any]) -> str:
         lines.append(f"ranks are against {metrics['candidates']:,} false destinations")
     if metrics["waived_guarantees"]:
         lines.append(f"these results are not {', nor '.join(metrics['waived_guarantees'])}")
-    rows = {
-        f"{period} {part}": figures
-        for period in ("validation", "test")
-        for part, figures in metrics.get(period, {}).items()
-        if figures["events"]
-    }
+    names, rows = figure_rows(metrics)
     if rows:
-        names = list(dict.fromkeys(name for figures in rows.values() for name in figures))
-        table = [["", *names], *([row, *(_cell(rows[row].get(name)) for name in names)] for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines.append("")
-        for first, *cells in table:
-            lines.append("  ".join([first.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
+        table = [["", *names], *([f"{period} {part}", *cells] for period, part, *cells in rows)]
+        lines += ["", *aligned(table, 1)]
     return "\n".join([*lines, "", f"run: {metrics['run']}"])
-
-
-def _cell(value: float | None) -> str:
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"

@@ -3,25 +3,22 @@
 import logging
 import math
 import re
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import ray
 from ray import cloudpickle
 
 from dytag_dist.cluster.channel import Channel, Letter, Logged, Outcome, Printed, Progress, Started
 from dytag_dist.cluster.resources import WorkerShape
+from dytag_dist.cluster.shipping import Surroundings
 from dytag_dist.cluster.trainer import WatchedTrainer, beside_driver
 from dytag_dist.cluster.worker import Assignment, work
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ClusterError, Preempted
-
-if TYPE_CHECKING:
-    from dytag_dist.cluster.workers import Control
+from dytag_dist.training.control import Control
 
 T = TypeVar("T")
 
@@ -40,14 +37,12 @@ class RoomTaken(Exception):
     """Another job took the free resources first."""
 
 
-def attempt(job: Callable[[Any], T], config: ClusterConfig, shape: WorkerShape, control: "Control") -> T:
+def attempt(job: Callable[[Any], T], config: ClusterConfig, shape: WorkerShape, control: Control) -> T:
     channel = beside_driver(Channel, max_concurrency=1000 + config.workers).remote()
-    folder = str(Path.cwd())
     assignment = Assignment(
         job=cloudpickle.dumps(job),
         channel=channel,
-        folder=folder,
-        import_paths=[*filter(None, sys.path), folder],
+        surroundings=Surroundings(),
         log_level=logging.getLogger("dytag_dist").getEffectiveLevel(),
         threads=shape.threads,
         gpus=shape.gpus,
@@ -69,7 +64,7 @@ def attempt(job: Callable[[Any], T], config: ClusterConfig, shape: WorkerShape, 
 class _Watch:
     """Passes the workers' letters to the user, and a request to stop to the workers."""
 
-    def __init__(self, channel: Any, control: "Control", workers: int) -> None:
+    def __init__(self, channel: Any, control: Control, workers: int) -> None:
         self.outcomes: list[Outcome] = []
         self.placement_group: Any = None
         self._channel, self._control, self._workers = channel, control, workers

@@ -18,6 +18,7 @@ from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ClusterError, DytagError
 from dytag_dist.storage import Location
+from dytag_dist.training.control import Control
 
 PATIENCE_S = 60
 EXCHANGE_BYTES = 2**22
@@ -114,7 +115,7 @@ def _collectives(config: ClusterConfig) -> Iterator[Finding]:
     if "workers" not in config.model_fields_set:
         changes |= _one_worker_a_node(config)
     try:
-        devices, speed = run_on_workers(_exchange, config.model_copy(update=changes), _Silent())
+        devices, speed = run_on_workers(_exchange, config.model_copy(update=changes), Control())
     except Exception as error:
         yield Finding("collectives", False, str(error).strip().partition("\n")[0])
         return
@@ -130,14 +131,6 @@ def _one_worker_a_node(config: ClusterConfig) -> dict[str, Any]:
     if (usable := room_for_workers(nodes, needs, "strict_spread")) > 1:
         return {"workers": usable, "placement": "strict_spread"}
     return {"workers": 2 if room_for_workers(nodes, needs, config.placement) > 1 else 1}
-
-
-class _Silent:
-    def emit(self, message: dict[str, Any]) -> None:
-        pass
-
-    def should_stop(self) -> bool:
-        return False
 
 
 def _exchange(_: object) -> tuple[list[tuple[str, str]], str]:

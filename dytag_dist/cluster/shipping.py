@@ -4,11 +4,26 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dytag_dist.errors import ClusterError
 
 MAX_BYTES = 100 * 2**20
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The working directory and import path of the process that made it."""
+
+    folder: Path = field(default_factory=Path.cwd)
+    import_paths: list[str] = field(default_factory=lambda: list(filter(None, sys.path)))
+
+    def adopt(self) -> None:
+        """As far as this machine has them."""
+        if self.folder.is_dir():
+            os.chdir(self.folder)
+        sys.path += [path for path in (*self.import_paths, str(self.folder)) if path not in sys.path]
 
 
 def stage_code(target: Path, extra: Iterable[Path] = ()) -> None:

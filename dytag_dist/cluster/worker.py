@@ -5,17 +5,16 @@ import logging
 import os
 import re
 import signal
-import sys
 import traceback
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
 from ray import cloudpickle
 
 from dytag_dist.cluster.channel import Logged, Outcome, Printed, Progress, Started
+from dytag_dist.cluster.shipping import Surroundings
 from dytag_dist.errors import DytagError, Preempted
 
 # What gloo and NCCL say when a peer has died or hangs; both raise plain RuntimeErrors.
@@ -34,8 +33,7 @@ class Assignment:
 
     job: bytes
     channel: Any
-    folder: str
-    import_paths: list[str]
+    surroundings: Surroundings
     log_level: int
     threads: int
     gpus: float
@@ -87,9 +85,7 @@ def work(assignment: Assignment) -> None:
 def _prepare(assignment: Assignment, rank: int) -> None:
     if not assignment.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if Path(assignment.folder).is_dir():
-        os.chdir(assignment.folder)
-    sys.path += [path for path in assignment.import_paths if path not in sys.path]
+    assignment.surroundings.adopt()
     logger = logging.getLogger("dytag_dist")
     logger.setLevel(assignment.log_level if rank == 0 else max(assignment.log_level, logging.WARNING))
     logger.addHandler(_ForwardedLog(assignment.channel))

@@ -3,21 +3,16 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from dytag_dist.cluster.session import ray_session
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ClusterError, Preempted
+from dytag_dist.training.control import Control
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-class Control(Protocol):
-    def emit(self, message: dict[str, Any]) -> None: ...
-
-    def should_stop(self) -> bool: ...
 
 
 def run_on_workers(job: Callable[[Any], T], config: ClusterConfig, control: Control) -> T:

@@ -6,19 +6,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from dytag_dist.comparing.results import RUNS, Row
 from dytag_dist.comparing.significance import pairs_needed
 from dytag_dist.config import Config, with_changes
+from dytag_dist.config.base import matches
 from dytag_dist.config.compare import MAX_CELLS, CompareConfig, Named
 from dytag_dist.config.training import ModelConfig
 from dytag_dist.errors import ConfigError, DytagError
 from dytag_dist.models.registry import model_class, model_settings
 from dytag_dist.storage import Location
-from dytag_dist.tasks.registry import TASKS
-from dytag_dist.tasks.slices import SLICES
+from dytag_dist.training.resolving import full_metric
 
 USUAL_SEEDS = 5
 _SHARED_KEYS = (
@@ -154,18 +153,10 @@ class Grid:
         return list(range(first, first + count)) if isinstance(seeds, int) else seeds
 
     def _metrics(self) -> list[str]:
-        measures = TASKS[self.config.task.name].measures
-        usual = self.config.eval.metric or measures[0]
-        metrics = []
-        for metric in self.settings.metrics or [usual, f"inductive.{usual.rpartition('.')[2]}"]:
-            part, _, measure = metric.rpartition(".")
-            if measure not in measures or (part and part not in SLICES):
-                raise ConfigError(
-                    f"compare.metrics: {metric!r} is unknown; use one of {', '.join(measures)}, "
-                    f"alone or after a slice ({', '.join(SLICES)}) and a dot"
-                )
-            metrics.append(f"{part or SLICES[0]}.{measure}")
-        return list(dict.fromkeys(metrics))
+        task = self.config.task.name
+        usual = full_metric("eval.metric", self.config.eval.metric, task)
+        asked = self.settings.metrics or [usual, f"inductive.{usual.rpartition('.')[2]}"]
+        return list(dict.fromkeys(full_metric("compare.metrics", metric, task) for metric in asked))
 
 
 @contextmanager
@@ -175,10 +166,6 @@ def about(subject: str) -> Iterator[None]:
         yield
     except DytagError as error:
         raise type(error)(f"{subject}: {error}") from error
-
-
-def matches(key: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _refuse_keys(owner: str, keys: Iterable[str], refused: tuple[str, ...]) -> None:

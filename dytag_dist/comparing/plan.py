@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from dytag_dist.comparing.grid import CONDITION_KEYS, Entry, Grid, about, matches
+from dytag_dist.comparing.grid import CONDITION_KEYS, Entry, Grid, about
 from dytag_dist.comparing.results import Cell, ComparisonFolder, Results
 from dytag_dist.config import Config, with_changes
-from dytag_dist.config.compare import dotted
+from dytag_dist.config.base import dotted, matches
 from dytag_dist.training.resolving import PLACE_KEYS, differences, has_begun, require_resumable, resolve
 from dytag_dist.training.run_folder import RunFolder
 

@@ -5,11 +5,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from dytag_dist.errors import RunError
-from dytag_dist.storage import Location
+from dytag_dist.training.job_folder import JobFolder
 
-FORMAT_VERSION = 1
-MARKER = "comparison.json"
 RUNS = "runs"
 TABLES = ("results.md", "results.tex", "results.csv", "runs.csv", "tests.csv")
 
@@ -107,38 +104,17 @@ class Results:
         return not self.other_conditions(row) and self.leaks(row) == self.leaks(self.reference_of(row))
 
 
-class ComparisonFolder:
-    def __init__(self, url: str | Location) -> None:
-        self.location = url if isinstance(url, Location) else Location(url)
-        self.marker = self.location / MARKER
-        self.config_file = self.location / "config.yaml"
-
-    def exists(self) -> bool:
-        """Refuses a folder where a comparison would overwrite somebody's files."""
-        names = self.location.names()
-        if MARKER in names:
-            return bool(self._stored())
-        if taken := sorted({self.config_file.name, RUNS, *TABLES} & set(names)):
-            raise RunError(
-                f"{self.location} is not a comparison, but holds {taken[0]}; choose another run.dir"
-            )
-        return False
+class ComparisonFolder(JobFolder):
+    kind, format_version = "comparison", 1
 
     def read(self) -> Results:
-        stored = self._stored()
+        stored = self.marker()
         del stored["format_version"]
         cells = [Cell(**cell | {"row": Row(**cell["row"])}) for cell in stored.pop("cells")]
         return Results(**stored, cells=cells)
 
     def write(self, results: Results) -> None:
-        self.marker.write_json({"format_version": FORMAT_VERSION, **asdict(results)})
+        self.write_marker(**asdict(results))
 
-    def _stored(self) -> dict[str, Any]:
-        try:
-            stored = self.marker.read_json()
-            version = stored["format_version"]
-        except (ValueError, KeyError, TypeError):
-            raise RunError(f"{self.marker} is not a comparison's record; choose another run.dir") from None
-        if version > FORMAT_VERSION:
-            raise RunError(f"{self.location} was written by a newer dytag-dist; upgrade to open it")
-        return stored
+    def _own_names(self) -> set[str]:
+        return {*super()._own_names(), RUNS, *TABLES}

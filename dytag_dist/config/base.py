@@ -1,7 +1,8 @@
 """What every group of settings shares."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -31,6 +32,19 @@ class Section(BaseModel):
                 if isinstance(kind, type) and issubclass(kind, Section):
                     keys += kind.dotted_keys(f"{prefix}{name}.")
         return keys
+
+
+def dotted(values: Mapping[str, Any], separator: str = ".", prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested mappings, by their joined keys."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from dotted(value, separator, f"{prefix}{key}{separator}")
+        else:
+            yield prefix + key, value
+
+
+def matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _describe(problem: Mapping[str, Any], prefix: str, known: list[str]) -> str:

@@ -38,6 +38,11 @@ class ClusterConfig(Section):
     def asks_for_gpus(self) -> bool:
         return self.device == "cuda" or self.gpus_per_worker is not None or self.gpu_type is not None
 
+    @property
+    def local_device(self) -> str:
+        """For the calling process: the cluster's GPUs may all be elsewhere."""
+        return "cpu" if self.device == "cpu" else "auto"
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.device == "cpu" and self.asks_for_gpus:

@@ -1,6 +1,5 @@
 """What a comparison runs, and what its tables show."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -13,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from dytag_dist.config.base import Section
+from dytag_dist.config.base import Section, dotted
 
 MAX_CELLS = 5000
 MAX_NAME = 200
@@ -84,8 +83,3 @@ class CompareConfig(Section):
             if len(set(values)) < len(values):
                 raise ValueError(f"compare.{key} holds a value twice")
         return self
-
-
-def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]

@@ -1,13 +1,13 @@
 """Configs from YAML files and `key=value` words, and back."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import yaml
 
-from dytag_dist.config.base import Section
+from dytag_dist.config.base import Section, dotted
 from dytag_dist.config.schema import Config
 from dytag_dist.config.yaml_values import MAX_BYTES, MAX_DEPTH, KeyPath, parse_yaml, scalar
 from dytag_dist.errors import ConfigError
@@ -46,7 +46,7 @@ def _read(path: str) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise ConfigError(f"{path} must hold `key: value` lines")
     seen = set()
-    for key in _leaf_keys(values or {}):
+    for key, _ in dotted(values or {}):
         if key in seen:
             raise ConfigError(f"{path}: {key} is given twice; keep one")
         if key.count(".") > MAX_DEPTH:
@@ -55,11 +55,6 @@ def _read(path: str) -> dict[str, Any]:
     # A section whose lines are all commented out reads as null.
     given = {key: v for key, v in (values or {}).items() if v is not None or not _is_section(key)}
     return _merged({}, given)
-
-
-def _leaf_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in values.items():
-        yield from _leaf_keys(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
 
 
 def _override(key: str, value: str) -> Any:
@@ -107,8 +102,8 @@ def _members(annotation: Any) -> set[Any]:
 
 def _merged(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(values)
-    for dotted, value in changes.items():
-        key, _, rest = str(dotted).partition(".")
+    for name, value in changes.items():
+        key, _, rest = str(name).partition(".")
         change = {rest: value} if rest else value
         if isinstance(change, Mapping):
             current = merged.get(key)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from dytag_dist.data.manifest import FORMAT_VERSION, Manifest, Shard, Table
 from dytag_dist.errors import DataError
+from dytag_dist.markers import read_marker
 from dytag_dist.storage import Location
 
 if TYPE_CHECKING:
@@ -88,9 +89,6 @@ def as_column(matrix: "np.ndarray") -> "pa.FixedSizeListArray":
 
 def _read_manifest(file: Location) -> Manifest:
     try:
-        values = file.read_json()
-        if values["format_version"] > FORMAT_VERSION:
-            raise DataError(f"{file} was written by a later release; upgrade dytag-dist")
-        return Manifest.model_validate(values)
-    except (ValueError, KeyError, TypeError):
+        return Manifest.model_validate(read_marker(file, FORMAT_VERSION, DataError))
+    except ValueError:
         raise DataError(f"{file} is damaged: it is not a dataset manifest") from None

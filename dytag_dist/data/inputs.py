@@ -13,7 +13,8 @@ from dytag_dist.data.manifest import Shard, Table
 from dytag_dist.data.vectors import Encoding, Kind, unit_rms, used_texts
 
 BLOCK_VALUES = 1 << 19  # converted at a time, to stay in the processor's cache
-SCALER_VALUES = 1 << 22  # the most from which the features' centre and spread are taken
+# The features' centre and spread are taken from this share of the rows, and from at most so many values.
+SCALER_SHARE, SCALER_VALUES = 0.5, 1 << 22
 READY_TABLES: dict[Kind, Table] = {"nodes": "node_vectors", "events": "event_vectors"}
 
 
@@ -123,7 +124,7 @@ def feature_scaler(dataset: Dataset, kind: Kind) -> Callable[[np.ndarray], np.nd
     The statistics are of the first version's start, so neither the test period nor an append moves them.
     """
     first = Dataset.open(dataset.location, 1)
-    rows = min((first.manifest.rows(kind) + 1) // 2, SCALER_VALUES // Inputs(first, kind).numeric_width)
+    rows = scaler_rows(first, kind)
     parts: list[np.ndarray] = []
     shards = first.scan(kind, ["features"])
     while sum(map(len, parts)) < rows:
@@ -131,6 +132,12 @@ def feature_scaler(dataset: Dataset, kind: Kind) -> Callable[[np.ndarray], np.nd
     sample = np.concatenate(parts)[:rows].astype(np.float64)
     centre, spread = sample.mean(0), np.where(np.ptp(sample, axis=0) > 0, sample.std(0), 1)
     return lambda features: np.arcsinh((features - centre) / spread)
+
+
+def scaler_rows(first: Dataset, kind: Kind) -> int:
+    """Given a dataset's first version."""
+    inputs = Inputs(first, kind)
+    return min(math.ceil(SCALER_SHARE * inputs.count), SCALER_VALUES // inputs.numeric_width)
 
 
 def _blocks(rows: int, width: int) -> list[slice]:

@@ -18,6 +18,7 @@ from dytag_dist.config.data import DataConfig
 from dytag_dist.data.dataset import Dataset, as_column, as_matrix
 from dytag_dist.data.manifest import Shard
 from dytag_dist.errors import DataError
+from dytag_dist.markers import read_marker
 from dytag_dist.storage import Location
 
 FORMAT_VERSION = 1
@@ -157,9 +158,6 @@ def _read(file: Location, kind: type[Record]) -> Record | None:
     if not file.exists():
         return None
     try:
-        values = file.read_json()
-        if values["format_version"] > FORMAT_VERSION:
-            raise DataError(f"{file} was written by a later release; upgrade dytag-dist")
-        return kind.model_validate(values)
-    except (ValueError, KeyError, TypeError):
+        return kind.model_validate(read_marker(file, FORMAT_VERSION, DataError))
+    except ValueError:
         raise DataError(f"{file} is damaged; delete its folder and run `dytag encode` again") from None

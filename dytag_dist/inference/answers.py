@@ -25,8 +25,7 @@ class Asked:
     @classmethod
     def of(cls, queries: "Queries", trained: Trained) -> Self:
         ends = [queries.src, queries.dst] if queries.dst else [queries.src]
-        device = "cpu" if trained.config.cluster.device == "cpu" else "auto"
-        width = trained.checkpoint.shape.node_width
+        width, device = trained.checkpoint.shape.node_width, trained.config.cluster.local_device
         numbers, unseen = number_nodes(ends, trained.dataset, trained.history, width, device)
         order = np.lexsort([*reversed(numbers), queries.time])
         src, dst, time = columns = [column[order] for column in (numbers[0], numbers[-1], queries.time)]

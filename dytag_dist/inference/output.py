@@ -13,9 +13,10 @@ import pyarrow.parquet
 
 from dytag_dist.data.dataset import as_matrix
 from dytag_dist.errors import ConfigError
+from dytag_dist.spreadsheets import FORMULA
 from dytag_dist.storage import Location
 
-_FORMULA, _PLAIN_NUMBER = r"^([\t\r]|\s*[=+\-@])", r"^-\d+(\.\d+)?$"
+_PLAIN_NUMBER = r"^-\d+(\.\d+)?$"
 _ROWS_AT_ONCE = 10_000
 
 
@@ -55,9 +56,8 @@ def _write_csv(table: pa.Table, file: IO[bytes]) -> None:
 
 
 def _defused(texts: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A spreadsheet runs text that looks like a formula, quoted or not, unless an apostrophe leads."""
     runs = pc.and_not(
-        pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _PLAIN_NUMBER)
+        pc.match_substring_regex(texts, FORMULA), pc.match_substring_regex(texts, _PLAIN_NUMBER)
     )
     return pc.if_else(runs, pc.binary_join_element_wise("'", texts, ""), texts)
 

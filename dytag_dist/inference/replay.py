@@ -6,7 +6,6 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache, partial
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -110,7 +109,7 @@ def _identity(frozen: Frozen) -> str:
     """All that a replay depends on, but for the events."""
     config, model = frozen.config, frozen.model
     settings = {
-        "release": version("dytag-dist"),
+        "code": _package_digest(),
         "model": config.model.model_dump(mode="json"),
         "inputs": config.data.model_dump(mode="json", exclude={"path", "version"}),
         "train": [config.train.seed, config.train.batch_size],
@@ -124,3 +123,10 @@ def _identity(frozen: Frozen) -> str:
         if source := getattr(sys.modules[name], "__file__", None):
             digest.update(Path(source).read_bytes())
     return digest.hexdigest()
+
+
+@cache
+def _package_digest() -> str:
+    """Not the installed version: a cluster's nodes run the copy that was shipped to them."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

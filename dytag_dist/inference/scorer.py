@@ -1,6 +1,5 @@
 """A frozen model that answers for any nodes at any times, from what was known before those times."""
 
-import time
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -17,9 +16,9 @@ from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.transfers import to_device
 from dytag_dist.store.view import GraphView
 from dytag_dist.training.control import Control
+from dytag_dist.training.feed import EVALUATION_EPOCH
+from dytag_dist.training.pacing import Ticker
 
-_EVALUATION_EPOCH = -1
-_SECONDS_BETWEEN_MESSAGES = 0.25
 _SHARING_BATCHES = 32  # so many embed a (node, time) once between them
 
 
@@ -27,14 +26,13 @@ class Progress:
     """Unlike a `Pacer` it asks no other worker, since each goes through its own rows."""
 
     def __init__(self, control: Control, *, speaks: bool) -> None:
-        self.control, self.speaks, self._last_message = control, speaks, 0.0
+        self.control, self.speaks, self._ticker = control, speaks, Ticker(control.emit)
 
     def advance(self, stage: str, done: int, total: int) -> None:
         if self.control.should_stop():
             raise Preempted("stopped on request; nothing was written")
-        if self.speaks and time.monotonic() - self._last_message > _SECONDS_BETWEEN_MESSAGES:
-            self._last_message = time.monotonic()
-            self.control.emit({"kind": "progress", "stage": stage, "done": done, "total": total, "note": ""})
+        if self.speaks:
+            self._ticker.tick(stage, done, total)
 
 
 class Scorer:
@@ -89,7 +87,7 @@ class Scorer:
         frozen, device = self.frozen, self.frozen.world.device
         if self.replay:
             self.replay.seek(int(self._windows(queries.times[:1])[0]))
-        seed = (frozen.config.train.seed, _EVALUATION_EPOCH)
+        seed = (frozen.config.train.seed, EVALUATION_EPOCH)
         view = GraphView(self.stream, frozen.node_table, frozen.event_table, seed)
         planned = (queries, self.model.plan(view, queries))
         view.prefetch()

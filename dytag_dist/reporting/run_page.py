@@ -11,6 +11,7 @@ from dytag_dist.models.registry import model_class
 from dytag_dist.reporting.charts import COLORS, Chart, legend, look, panels, whole_ticks
 from dytag_dist.reporting.comparison_tables import metric_title
 from dytag_dist.reporting.page import Page, Section
+from dytag_dist.reporting.run_figures import figure_rows
 from dytag_dist.reporting.tables import Table
 from dytag_dist.storage import Location
 from dytag_dist.training.run_folder import RunFolder
@@ -44,16 +45,9 @@ def waiver_warnings(metrics: dict[str, Any]) -> list[str]:
 
 
 def figure_tables(metrics: dict[str, Any]) -> list[Table]:
-    parts = {
-        (period, part): figures
-        for period in ("validation", "test")
-        for part, figures in metrics.get(period, {}).items()
-        if figures["events"]
-    }
-    if not parts:
+    names, rows = figure_rows(metrics)
+    if not rows:
         return []
-    names = list(dict.fromkeys(name for figures in parts.values() for name in figures))
-    rows = [[*where, *(_number(figures.get(name)) for name in names)] for where, figures in parts.items()]
     notes = [f"With the weights of step {metrics['best_step']:,}."]
     if "negatives" in metrics:
         notes[0] += f" AP, AUC and accuracy are against {metrics['negatives']} negatives."
@@ -153,7 +147,3 @@ def _cost_facts(metrics: dict[str, Any]) -> dict[str, str]:
         "Training time": f"{metrics['train_seconds']:,.1f} s",
         "Events a second": f"{metrics['train_events_per_second']:,.0f}",
     }
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"

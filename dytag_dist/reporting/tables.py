@@ -1,6 +1,7 @@
 """A table of plain text, and its forms. Whatever a cell holds stays text in each of them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import call
@@ -49,14 +50,18 @@ class Table:
         return [(name, len(list(same))) for name, same in groupby(self.groups or [])]
 
 
-def as_text(table: Table) -> str:
-    lines = [*([table.groups] if table.groups else []), table.header, *table.rows]
+def aligned(lines: Sequence[Sequence[str]], text_columns: int) -> list[str]:
+    """For a terminal. The columns after `text_columns` are set to the right."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    justify = [str.ljust if n < table.text_columns else str.rjust for n in range(len(widths))]
-    aligned = ["  ".join(map(call, justify, line, widths)) for line in lines]
-    return "\n".join(
-        [table.title, "", *map(str.rstrip, aligned), *([""] if table.notes else []), *table.notes]
+    justify = [str.ljust if n < text_columns else str.rjust for n in range(len(widths))]
+    return ["  ".join(map(call, justify, line, widths)).rstrip() for line in lines]
+
+
+def as_text(table: Table) -> str:
+    lines = aligned(
+        [*([table.groups] if table.groups else []), table.header, *table.rows], table.text_columns
     )
+    return "\n".join([table.title, "", *lines, *([""] if table.notes else []), *table.notes])
 
 
 def as_markdown(table: Table) -> str:

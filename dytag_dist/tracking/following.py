@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from dytag_dist.config import Config
+from dytag_dist.config.base import dotted
 from dytag_dist.errors import Preempted
 from dytag_dist.storage import Location
 from dytag_dist.tracking.trackers import Status, Tracker, open_tracker
@@ -42,7 +43,6 @@ def tracked_study(config: Config, folder: "StudyFolder") -> AbstractContextManag
     if not config.log.tracker:
         return nullcontext()
     sent, group = _Sent(config, folder.location), config.log.name or folder.location.name
-    params = dict(_flat(config.model_dump(mode="json", exclude={"tune"})))
     statuses: dict[str, Status] = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
     if not folder.trials():
         sent.clear()
@@ -51,7 +51,7 @@ def tracked_study(config: Config, folder: "StudyFolder") -> AbstractContextManag
         for trial in folder.trials():
             if trial.state in statuses and trial.number not in sent.get("trials", []):
                 name = f"{group}/trial-{trial.number}"
-                tracker = open_tracker(config.log, name, params | trial.params, group, None)
+                tracker = open_tracker(config.log, name, _params(config) | trial.params, group, None)
                 tracker.send(
                     [(count, {"trial/validation": value}) for count, value in enumerate(trial.curve, 1)]
                 )
@@ -74,9 +74,8 @@ class _RunFollower:
     def update(self, status: Status | None) -> None:
         config, run, sent = self._config, self._run, self._sent
         if self._tracker is None:
-            params = dict(_flat(config.model_dump(mode="json", exclude={"tune"})))
             self._tracker = open_tracker(
-                config.log, config.log.name or _name(run), params, None, sent.get("id")
+                config.log, config.log.name or _name(run), _params(config), None, sent.get("id")
             )
             sent.note(id=self._tracker.id)
         steps = [(entry.pop("step"), entry) for entry in run.steps()]
@@ -166,13 +165,9 @@ def _cause(config: Config, error: Exception) -> str:
     return re.sub(r"(?<=://)\S*@", "", text)[:300]  # an address from the environment may hold a password
 
 
-def _flat(values: Mapping[str, Any], separator: str = ".", prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, separator, f"{prefix}{key}{separator}")
-        else:
-            yield prefix + key, value
+def _params(config: Config) -> dict[str, Any]:
+    return dict(dotted(config.model_dump(mode="json", exclude={"tune", "compare"})))
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in _flat(values, "/") if isinstance(value, int | float)}
+    return {name: value for name, value in dotted(values, "/") if isinstance(value, int | float)}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dytag_dist.errors import RunError
 from dytag_dist.graph.timescale import TimeScale
+from dytag_dist.markers import read_marker
 from dytag_dist.models.base import ModelShape
 from dytag_dist.storage import Location
 from dytag_dist.store.memory import NodeMemory
@@ -95,13 +96,8 @@ class Checkpoints:
     def open(self, step: int) -> Checkpoint | None:
         """None if it was never finished."""
         location = self.root / folder_name(step) / MANIFEST
-        try:
-            manifest = location.read_json() if location.exists() else None
-        except ValueError:
-            manifest = None
-        if manifest and manifest["format_version"] > FORMAT_VERSION:
-            raise RunError(f"{location} was written by a newer dytag-dist; upgrade to open it")
-        return manifest and Checkpoint(self.root, manifest)
+        manifest = read_marker(location, FORMAT_VERSION, RunError) if location.exists() else None
+        return Checkpoint(self.root, manifest) if manifest else None
 
     def newest(self) -> Checkpoint | None:
         return next(filter(None, map(self.open, reversed(self.steps()))), None)

@@ -21,6 +21,7 @@ from dytag_dist.store.world import World
 from dytag_dist.training.workspace import Workspace
 
 T = TypeVar("T")
+EVALUATION_EPOCH = -1  # fixed, so that every evaluation draws the same neighbours
 _BATCHES_AHEAD = 2
 
 
@@ -57,7 +58,7 @@ class Feed:
     stream: Stream
     world: World  # the workers that share each batch
     candidates: Callable[[Tensor], Tensor] | None  # None when events are only replayed
-    epoch: int = -1  # evaluation fixes it
+    epoch: int = EVALUATION_EPOCH
     sources: Callable[[Tensor], Tensor] | None = None  # in place of the events' own
     readings: Callable[[Tensor], Tensor] | None = None
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from dytag_dist.errors import Preempted
@@ -11,23 +12,34 @@ from dytag_dist.training.control import Control
 _SECONDS_BETWEEN_MESSAGES = 0.25
 
 
+class Ticker:
+    """Passes on progress, a few times a second."""
+
+    def __init__(self, tell: Callable[[dict[str, Any]], None]) -> None:
+        self._tell, self._last_message = tell, -math.inf
+
+    def tick(self, stage: str, done: int, total: int, note: str = "", *, force: bool = False) -> None:
+        now = time.monotonic()
+        if force or now - self._last_message > _SECONDS_BETWEEN_MESSAGES:
+            self._last_message = now
+            self._tell({"kind": "progress", "stage": stage, "done": done, "total": total, "note": note})
+
+
 class Pacer:
     def __init__(self, control: Control, world: World) -> None:
         self.control, self.world = control, world
         self.checkpoint_at = math.inf  # on this worker's monotonic clock
         self.must_stop = self.checkpoint_is_due = False
         self._answer = world.vote(False, False)
-        self._last_message = -math.inf
+        self._ticker = Ticker(control.emit)
 
     def advance(self, stage: str, done: int, total: int, note: str = "") -> None:
         """A collective. The vote is read one batch later, so that nobody waits for it."""
-        now = time.monotonic()
         self.must_stop, self.checkpoint_is_due = self._answer()
-        due = now > self.checkpoint_at and not self.checkpoint_is_due
+        due = time.monotonic() > self.checkpoint_at and not self.checkpoint_is_due
         self._answer = self.world.vote(self.control.should_stop(), due)
-        if done == total or now - self._last_message > _SECONDS_BETWEEN_MESSAGES:
-            self._last_message = now
-            self.tell({"kind": "progress", "stage": stage, "done": done, "total": total, "note": note})
+        if self.world.rank == 0:
+            self._ticker.tick(stage, done, total, note, force=done == total)
 
     def tell(self, message: dict[str, Any]) -> None:
         if self.world.rank == 0:

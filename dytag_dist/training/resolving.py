@@ -1,11 +1,12 @@
 """Filling in a config's defaults, and checking it against the run that it would continue."""
 
-from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from typing import Any
 
 from dytag_dist.config import Config, with_changes
+from dytag_dist.config.base import dotted, matches
 from dytag_dist.data.dataset import Dataset
+from dytag_dist.data.inputs import SCALER_SHARE, scaler_rows
 from dytag_dist.data.loading import pin_data
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.models.registry import model_class, model_settings
@@ -62,6 +63,7 @@ def resolve(config: Config) -> Config:
         },
     )
     task.check(config)
+    _check_feature_scaling(config)
     return config
 
 
@@ -99,15 +101,11 @@ def for_evaluation(run: RunFolder, changes: Mapping[str, Any]) -> Config:
 
 
 def differences(old: Config, new: Config, ignored: tuple[str, ...]) -> list[str]:
-    before, after = (dict(_flat(config.model_dump())) for config in (old, new))
+    before, after = (dict(dotted(config.model_dump())) for config in (old, new))
     keys = [key for key in before | after if before.get(key) != after.get(key)]
     if "model.name" in keys:  # two models differ in most of their keys
         keys = ["model.name"]
-    return [
-        f"{key} was {before.get(key)}, now {after.get(key)}"
-        for key in keys
-        if not any(fnmatchcase(key, pattern) for pattern in ignored)
-    ]
+    return [f"{key} was {before.get(key)}, now {after.get(key)}" for key in keys if not matches(key, ignored)]
 
 
 def _with_encoder_settings(config: Config) -> Config:
@@ -123,20 +121,31 @@ def _with_encoder_settings(config: Config) -> Config:
     return config
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
 def _metric(config: Config) -> str:
-    measures = TASKS[config.task.name].measures
-    part, _, measure = (config.eval.metric or measures[0]).rpartition(".")
+    return full_metric("eval.metric", config.eval.metric, config.task.name)
+
+
+def full_metric(key: str, metric: str | None, task: str) -> str:
+    """As `slice.measure`. `key` is the setting that names it."""
+    measures = TASKS[task].measures
+    part, _, measure = (metric or measures[0]).rpartition(".")
     if measure not in measures or (part and part not in SLICES):
         raise ConfigError(
-            f"eval.metric: {config.eval.metric!r} is unknown; use one of {', '.join(measures)}, "
+            f"{key}: {metric!r} is unknown; use one of {', '.join(measures)}, "
             f"alone or after a slice ({', '.join(SLICES)}) and a dot"
         )
     return f"{part or SLICES[0]}.{measure}"
+
+
+def _check_feature_scaling(config: Config) -> None:
+    """Event features are scaled by statistics of the first events, which must all be training events."""
+    if config.split.train >= SCALER_SHARE:
+        return
+    data = Dataset.open(config.data.path, config.data.version)
+    if data.manifest.event_feature_width:
+        rows, events = scaler_rows(Dataset.open(data.location, 1), "events"), data.manifest.events
+        if rows > 1 + int(config.split.train * (events - 1)):
+            raise ConfigError(
+                f"split.train={config.split.train:g} would leak later periods: numeric features are "
+                f"scaled by statistics of the first {rows:,} of {events:,} events; raise it to cover those"
+            )

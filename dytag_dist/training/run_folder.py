@@ -6,47 +6,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dytag_dist.config import Config, load_config, to_yaml
-from dytag_dist.errors import RunError
+from dytag_dist.config import Config
 from dytag_dist.storage import PARTIAL, Location
+from dytag_dist.training.job_folder import JobFolder
 
-FORMAT_VERSION = 1
-_MARKER = "run.json"
 RECORDS = "records"  # raw records only grow, so checkpoints share their files
 
 
-class RunFolder:
+class RunFolder(JobFolder):
+    kind, format_version = "run", 1
+
     def __init__(self, url: str | Location) -> None:
-        self.location = url if isinstance(url, Location) else Location(url)
-        self.config_file = self.location / "config.yaml"
+        super().__init__(url)
         self.metrics_file = self.location / "metrics.json"
         self.steps_file = self.location / "steps.jsonl"
         self.validations_file = self.location / "validations.jsonl"
         self.checkpoints = self.location / "checkpoints"
         self.tensorboard = self.location / "tensorboard"
 
-    def exists(self) -> bool:
-        """Refuses a folder where a run would overwrite somebody's files."""
-        names = self.location.names()
-        if _MARKER not in names:
-            ours = [file.name for file in vars(self).values() if file is not self.location]
-            if taken := sorted(set(ours) & set(names)):
-                raise RunError(f"{self.location} is not a run, but holds {taken[0]}; choose another run.dir")
-            return False
-        if (self.location / _MARKER).read_json()["format_version"] > FORMAT_VERSION:
-            raise RunError(f"{self.location} was written by a newer dytag-dist; upgrade to open it")
-        return self.config_file.name in names
-
-    def config(self) -> Config:
-        if _MARKER not in self.location.names() or not self.exists():
-            raise RunError(f"there is no run at {self.location}")
-        return load_config(self.config_file.url)
-
     def begin(self, config: Config) -> None:
         """From here until the metrics are written, the run counts as unfinished."""
-        (self.location / _MARKER).write_json({"format_version": FORMAT_VERSION})
+        self.write_marker()
         self.metrics_file.remove()
-        self.config_file.write_bytes(to_yaml(config).encode())
+        self.write_config(config)
         if self.location.is_local:
             self._remove_partial_files()
 

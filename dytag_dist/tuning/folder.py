@@ -5,15 +5,12 @@ from typing import Any, Literal, Self
 
 from optuna.trial import FrozenTrial
 
-from dytag_dist.config import Config, load_config, to_yaml
-from dytag_dist.errors import RunError
+from dytag_dist.config import Config
 from dytag_dist.spreadsheets import as_csv
 from dytag_dist.storage import Location
+from dytag_dist.training.job_folder import JobFolder
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.tuning.journal import Journal
-
-FORMAT_VERSION = 1
-MARKER = "study.json"
 
 State = Literal["complete", "pruned", "failed", "unfinished"]
 _STATES: dict[str, State] = {"COMPLETE": "complete", "PRUNED": "pruned", "FAIL": "failed"}
@@ -56,10 +53,13 @@ def leader(trials: list[Trial]) -> Trial | None:
     return max(measured, key=lambda trial: (trial.state == "complete", trial.value), default=None)
 
 
-class StudyFolder:
+class StudyFolder(JobFolder):
+    """Its config is resolved, with the whole space. Trials and the winner are changes to it."""
+
+    kind, format_version = "study", 1
+
     def __init__(self, url: str | Location) -> None:
-        self.location = url if isinstance(url, Location) else Location(url)
-        self.config_file = self.location / "config.yaml"
+        super().__init__(url)
         self.journal_file = self.location / "optuna.journal"
         self.table_file = self.location / "trials.csv"
         self.best_file = self.location / "best.yaml"
@@ -68,32 +68,9 @@ class StudyFolder:
         self.best_run = self.location / "best"
         self.earlier_runs = self.location / "earlier"
 
-    def exists(self) -> bool:
-        """Refuses a folder where a study would overwrite somebody's files."""
-        names = self.location.names()
-        if MARKER not in names:
-            ours = [file.name for file in vars(self).values() if file is not self.location]
-            if taken := sorted(set(ours) & set(names)):
-                raise RunError(
-                    f"{self.location} is not a study, but holds {taken[0]}; choose another run.dir"
-                )
-            return False
-        if self.marker()["format_version"] > FORMAT_VERSION:
-            raise RunError(f"{self.location} was written by a newer dytag-dist; upgrade to open it")
-        return self.config_file.name in names
-
-    def marker(self) -> dict[str, Any]:
-        return (self.location / MARKER).read_json()
-
     def begin(self, config: Config, fingerprint: str) -> None:
-        (self.location / MARKER).write_json({"format_version": FORMAT_VERSION, "fingerprint": fingerprint})
-        self.config_file.write_bytes(to_yaml(config).encode())
-
-    def config(self) -> Config:
-        """Resolved, with the whole space. Trials and the winner are changes to it."""
-        if MARKER not in self.location.names() or not self.exists():
-            raise RunError(f"there is no study at {self.location}")
-        return load_config(self.config_file.url)
+        self.write_marker(fingerprint=fingerprint)
+        self.write_config(config)
 
     def trials(self) -> list[Trial]:
         return [Trial.of(trial) for trial in Journal(self.journal_file).study().get_trials(deepcopy=False)]

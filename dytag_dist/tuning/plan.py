@@ -3,12 +3,11 @@
 import logging
 import math
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
-from functools import reduce
 from itertools import product
 from typing import Any
 
 from dytag_dist.config import Config, with_changes
+from dytag_dist.config.base import dotted, matches
 from dytag_dist.config.tune import MAX_TRIALS, Range, TuneConfig
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import ConfigError, RunError
@@ -132,9 +131,9 @@ class Plan:
     def _check_space(self, given: Config) -> None:
         """Some points may be invalid, and fail as trials. If all are, there is a slip."""
         for key, dimension in self.space.settings.dimensions.items():
-            if any(fnmatchcase(key, pattern) for pattern in _MEASURE_KEYS):
+            if matches(key, _MEASURE_KEYS):
                 raise ConfigError(f"tune.space: {key} changes what is measured, so trials would not compare")
-            if any(fnmatchcase(key, pattern) for pattern in PLACE_KEYS):
+            if matches(key, PLACE_KEYS):
                 raise ConfigError(f"tune.space: {key} says where trials run, and is the same for all")
             if key.startswith("data.") and isinstance(dimension, Range):
                 raise ConfigError(f"tune.space: each value of {key} encodes the text anew, so give a list")
@@ -150,8 +149,11 @@ class Plan:
 
 def _with_default_space(given: Config) -> TuneConfig:
     """The model's space, less the keys that the user has set."""
-    default, chosen = model_class(given.model.name).search_space, given.model_dump(exclude_unset=True)
-    fixed = [key for key in default if reduce(_member, key.split("."), chosen) is not None]
+    default, chosen = (
+        model_class(given.model.name).search_space,
+        dict(dotted(given.model_dump(exclude_unset=True))),
+    )
+    fixed = [key for key in default if chosen.get(key) is not None]
     if len(fixed) == len(default):
         raise ConfigError(
             f"nothing is left to search in the model's default space ({', '.join(default) or 'empty'}); "
@@ -160,7 +162,3 @@ def _with_default_space(given: Config) -> TuneConfig:
     if fixed:
         logger.info("not searched, since the config sets them: %s", ", ".join(fixed))
     return given.tune.model_copy(update={"space": {key: default[key] for key in default if key not in fixed}})
-
-
-def _member(values: Any, name: str) -> Any:
-    return (values or {}).get(name)

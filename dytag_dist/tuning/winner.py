@@ -47,6 +47,6 @@ def _copy_run(run: RunFolder, target: Location, with_metrics: bool) -> None:
     with run.location.access() as (fs, root):
         names = [path.removeprefix(root).lstrip("/") for path in fs.find(root)]
     last = (MANIFEST, run.metrics_file.name)
-    for name in sorted(names, key=lambda name: (name != "run.json", name.endswith(last), name)):
+    for name in sorted(names, key=lambda name: (name != run.marker_file.name, name.endswith(last), name)):
         if (with_metrics or name != run.metrics_file.name) and not name.rpartition("/")[2].startswith("."):
             (target / name).write_bytes((run.location / name).read_bytes())

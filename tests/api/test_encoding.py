@@ -107,7 +107,7 @@ def test_vectors_of_a_later_release_are_refused(config):
     api.encode(config)
     (marker,) = folder_of(config).glob("complete-*")
     marker.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(DataError, match="later release"):
+    with pytest.raises(DataError, match="newer dytag-dist"):
         load(config)
 
 

@@ -38,7 +38,7 @@ def test_a_run_on_s3_is_starting_running_stopped_and_finished(small_dataset, s3,
     config = tiny_config(small_dataset, f"{s3}/run")
     run = RunFolder(config.run.dir)
     assert main(["status", config.run.dir]) == 1
-    assert "there is no run or study" in capsys.readouterr().err
+    assert "there is no run, study or comparison" in capsys.readouterr().err
     with claim(run.location):
         assert status(config.run.dir)["state"] == "starting"
         with pytest.raises(Preempted):

@@ -54,3 +54,9 @@ def test_compose_publishes_only_guarded_ports_on_loopback():
         assert all(port.startswith("127.0.0.1:") for port in service["ports"])
         guard = "RAY_AUTH_TOKEN" if "ray start" in service["command"] else "AWS_SECRET_ACCESS_KEY"
         assert service["environment"][guard].startswith(f"${{{guard}:?")
+
+
+def test_a_job_files_words_stay_as_typed(tmp_path):
+    (tmp_path / "job.yaml").write_text("command: [echo, 010, 1.10, 12:30, no]\nenv: {OFFLINE: true}")
+    job = read_job_file(str(tmp_path / "job.yaml"))
+    assert (job.command, job.env) == (["echo", "010", "1.10", "12:30", "no"], {"OFFLINE": "true"})

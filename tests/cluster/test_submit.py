@@ -85,6 +85,7 @@ def test_an_address_that_is_no_dashboard_is_named(two_nodes, s3_server, capsys):
     ("words", "cause"),
     [
         (["--env", "AWS_SECRET_ACCESS_KEY=hunter2-hunter2", "--", "true"], "looks like a secret"),
+        (["--env", "PGPASSWORD=hunter2", "--", "true"], "looks like a secret"),
         (["--env", "STORE=s3://me:hunter2@bucket", "--", "true"], "holds credentials"),
         (["--", "echo", "--token=hunter2-hunter2"], "value of HF_TOKEN"),
         (["--", "info", "data/local"], "cannot see data/local"),

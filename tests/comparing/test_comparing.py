@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 import torch
 
+import dytag_dist as dytag
 from dytag_dist.api import comparing
 from dytag_dist.api.comparing import compare
 from dytag_dist.api.console import Console
-from dytag_dist.api.reporting import report
+from dytag_dist.api.status import status
 from dytag_dist.api.training import train
 from dytag_dist.cli import main
 from dytag_dist.comparing.results import ComparisonFolder
@@ -31,7 +32,7 @@ BALLAST = 200 << 20
 @pytest.fixture(scope="module")
 def unbroken(small_dataset, tmp_path_factory):
     folder = tmp_path_factory.mktemp("comparison")
-    return folder, compare(comparison_config(small_dataset, folder))
+    return folder, dytag.compare(comparison_config(small_dataset, folder))
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +78,7 @@ def test_the_table_holds_the_mean_and_deviation_of_the_run_folders(unbroken):
     )
 
 
-def test_a_stopped_comparison_ends_as_an_unbroken_one(unbroken, small_dataset, tmp_path, monkeypatch):
+def test_a_stopped_comparison_ends_as_an_unbroken_one(unbroken, small_dataset, tmp_path, monkeypatch, capsys):
     config = comparison_config(small_dataset, tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -86,8 +87,11 @@ def test_a_stopped_comparison_ends_as_an_unbroken_one(unbroken, small_dataset, t
         with pytest.raises(Preempted):
             compare(config)
     assert "(1 of 2)" in (tmp_path / "results.md").read_text()
+    assert status(str(tmp_path)).items() >= {"state": "stopped", "planned_runs": 4}.items()
     before = finish_times(tmp_path)
     assert figures(compare(config)) == figures(unbroken[1])
+    assert main(["status", str(tmp_path)]) == 0
+    assert capsys.readouterr().out == "comparison of 4 runs: 4 finished\nfinished\n"
     assert len(before) == 1 and before.items() <= finish_times(tmp_path).items()
 
 
@@ -156,7 +160,7 @@ def test_other_tasks_have_their_own_columns_and_reports(small_dataset, tmp_path,
     run = RunFolder(str(tmp_path / results.cells[0].folder))
     figure = run.metrics()["test"]["transductive"][metric]
     assert results.cells[0].figure(results.metrics[0]) == figure
-    assert f"{figure:.4f}" in Path(report(run.location.url)).read_text()
+    assert f"{figure:.4f}" in Path(dytag.report(Path(run.location.url))).read_text()
 
 
 def test_somebodys_files_are_left_alone(small_dataset, tmp_path):

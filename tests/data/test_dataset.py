@@ -72,7 +72,7 @@ def test_damage_and_later_formats_are_named(tmp_path):
     with pytest.raises(DataError, match="no version 2"):
         Dataset.open(tmp_path, 2)
     (tmp_path / "manifests/000002.json").write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(DataError, match="later release"):
+    with pytest.raises(DataError, match="newer dytag-dist"):
         Dataset.open(tmp_path)
 
 

@@ -15,6 +15,8 @@ from dytag_dist.data.vectors import DEFAULT_ENCODER
 from dytag_dist.data.writer import DatasetWriter
 from dytag_dist.errors import ConfigError, DataError
 from tests.support.encoders import save_tiny_encoder, scaled, write_text_dataset
+from tests.support.runs import tiny_config
+from tests.support.streams import random_events, write_stream
 
 TEXTS, READY = 12, 7
 makeup = st.fixed_dictionaries({name: st.booleans() for name in ("text", "vector", "features")})
@@ -159,3 +161,11 @@ def test_mistakes_are_named(tmp_path):
     with pytest.raises(DataError, match="damaged"):
         load_graph(config, cache)
     assert cache.entries() == []
+
+
+def test_features_are_never_scaled_by_events_after_the_training_period(small_dataset, tmp_path):
+    tiny_config(small_dataset, tmp_path, "moment", {"split.train": 0.5})
+    with pytest.raises(ConfigError, match="first 120 of 240 events"):
+        tiny_config(small_dataset, tmp_path, "moment", {"split.train": 0.49})
+    featureless = write_stream(tmp_path / "plain", *random_events(), event_width=0)
+    assert tiny_config(featureless, tmp_path, "moment", {"split.train": 0.2}).split.train == 0.2

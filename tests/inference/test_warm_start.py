@@ -1,9 +1,12 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 import dytag_dist as dytag
+from dytag_dist.data.cache import MachineCache
+from dytag_dist.data.loading import load_graph
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.training.checkpoints import Checkpoints
 from dytag_dist.training.run_folder import RunFolder
@@ -27,6 +30,9 @@ def test_a_run_starts_from_anothers_weights_and_time_scale_and_then_stands_alone
     second = dytag.train(settings)
     assert second.config.model == first.config.model and second.config.data.version == 2
     assert time_scale(second) == time_scale(first)
+    then, now = (load_graph(run.config.data, MachineCache(run.config.cache)) for run in (first, second))
+    for old, new in ((then.event_features, now.event_features), (then.node_features, now.node_features)):
+        np.testing.assert_array_equal(new.vectors[: len(old.vectors)], old.vectors)  # scaled alike
     weights = best_weights(second)
     assert len(weights["decoder.output.bias"]) == 3
     for name, value in best_weights(first).items():

@@ -4,6 +4,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
+from dytag_dist.cluster.shipping import Surroundings
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import DytagError
 
@@ -17,8 +18,7 @@ class Assignment:
     job: bytes
     cluster: ClusterConfig
     threads: int
-    folder: str
-    import_paths: list[str]
+    surroundings: Surroundings
 
 
 @dataclass(frozen=True)

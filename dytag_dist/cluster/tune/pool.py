@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import ray
@@ -17,6 +16,7 @@ from ray.tune.search import Searcher
 
 from dytag_dist.cluster.resources import WorkerShape, describe
 from dytag_dist.cluster.session import ray_session
+from dytag_dist.cluster.shipping import Surroundings
 from dytag_dist.cluster.tune.assignment import STARTED, Assignment, Ending, Report
 from dytag_dist.cluster.tune.runner import Runner
 from dytag_dist.cluster.tune.slots import plan_slots
@@ -121,9 +121,10 @@ class _Pool:
             "device": "cuda" if self._shape.gpus else "cpu",
             "max_wait": sys.maxsize,  # a job may wait for as long as others of ours run
         }
-        cluster, folder = self._cluster.model_copy(update=resolved), str(Path.cwd())
-        paths = [*filter(None, sys.path), folder]
-        return {"assignment": Assignment(cloudpickle.dumps(job), cluster, self._shape.threads, folder, paths)}
+        cluster = self._cluster.model_copy(update=resolved)
+        return {
+            "assignment": Assignment(cloudpickle.dumps(job), cluster, self._shape.threads, Surroundings())
+        }
 
     def read(self, trial: Any, report: Report) -> bool:
         """Whether Tune is to ask the trial for another report."""

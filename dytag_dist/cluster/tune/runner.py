@@ -21,6 +21,7 @@ from ray.tune import Trainable
 
 from dytag_dist.cluster.tune.assignment import Assignment, Ending, Report, announced
 from dytag_dist.errors import DytagError, Preempted, RunError
+from dytag_dist.training.control import Control
 
 REPORT_INTERVAL_S = 1.0  # Tune can stop a trial only between two reports
 ABANDON_TIMEOUT_S = 600
@@ -50,7 +51,7 @@ class Runner(Trainable):
         self._job.abandon()
 
 
-class _Job:
+class _Job(Control):
     """A job on a thread, and its `Control`. It waits at each message until the driver has judged it."""
 
     def __init__(self, assignment: Assignment) -> None:
@@ -107,9 +108,7 @@ class _Job:
         self._news.put(ending)
 
     def _call(self, assignment: Assignment) -> Any:
-        if Path(assignment.folder).is_dir():
-            os.chdir(assignment.folder)
-        sys.path += [path for path in assignment.import_paths if path not in sys.path]
+        assignment.surroundings.adopt()
         cluster = assignment.cluster
         if cluster.workers > 1:
             from dytag_dist.cluster.workers import run_on_workers
