@@ -24,10 +24,8 @@ class Route:
         self.world = world
         self.ids = ids  # the ids that reach this owner
         if world.size > 1:
-            ones = [1] * world.size
             self._group(ids if ids.dim() == 1 else ids[:, 0])
-            self.received = world.exchange(torch.tensor(self.sent), ones, ones).tolist()
-            self.ids = self.to_owners(ids)
+            self.ids, self.received = world.announce(ids[self.order], self.sent)
 
     @classmethod
     def of_shares(cls, ids: Tensor, world: World) -> Self:
@@ -64,11 +62,14 @@ class Route:
         if self.world.size == 1:
             return rows
         arrived = self.world.exchange(rows, self.received, self.sent)
-        return arrived.index_select(0, moved(self.order.argsort(), rows.device))
+        places = torch.empty_like(self.order).scatter_(0, self.order, torch.arange(len(self.order)))
+        return arrived.index_select(0, moved(places, rows.device))
 
     def _group(self, leaving: Tensor) -> None:
         owners = leaving % self.world.size
-        self._leaving, self.order = leaving, owners.argsort(stable=True)
+        # On 16 bits numpy sorts by radix, several times as fast as torch.
+        order = owners.numpy().astype(np.uint16).argsort(kind="stable")
+        self._leaving, self.order = leaving, torch.from_numpy(order)
         self.sent: list[int] = owners.bincount(minlength=self.world.size).tolist()
 
     def _keep(self, kept: Tensor, from_each: list[int]) -> None:

@@ -1,5 +1,6 @@
 """The workers that share a job, and the collectives between them. With one worker each is a no-op."""
 
+import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,11 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+_ENVELOPE_WORDS = 8192  # over all ranks: so few that sending them costs less than a second exchange
 
 
 @dataclass
@@ -95,6 +98,24 @@ class World:
         dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self._group(rows))
         self.traffic.sent += rows[: len(rows) - sent[self.rank]].nbytes
         return arrived
+
+    def announce(self, ids: Tensor, sent: list[int]) -> tuple[Tensor, list[int]]:
+        """As `exchange`, for int64 rows on the host whose numbers the others lack. Also returns those.
+
+        Rows that fit in an envelope of fixed size travel with their number.
+        """
+        width, ones = math.prod(ids.shape[1:]), [1] * self.size
+        room = _ENVELOPE_WORDS // self.size // width
+        envelopes = np.zeros((self.size, 2 + room * width), np.int64)
+        envelopes[:, 0], envelopes[:, 1] = sent, max(sent)
+        for envelope, part in zip(envelopes, ids.split(sent), strict=True) if max(sent) <= room else ():
+            envelope[2 : 2 + part.numel()] = part.numpy().ravel()
+        arrived = self.exchange(torch.from_numpy(envelopes), ones, ones).numpy()
+        received = arrived[:, 0].tolist()
+        if arrived[:, 1].max() > room:  # which every rank finds alike
+            return self.exchange(ids, sent, received), received
+        parts = [envelope[2 : 2 + count * width] for envelope, count in zip(arrived, received, strict=True)]
+        return torch.from_numpy(np.concatenate(parts).reshape(-1, *ids.shape[1:])), received
 
     def _group(self, tensor: Tensor) -> dist.ProcessGroup | None:
         return self.device_group if tensor.is_cuda else self.host_group

@@ -58,8 +58,9 @@ class DataParallel(Strategy):
         if world.size > 1:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+                # Unless the size is named, the first bucket is small, and a small model needs two exchanges.
                 self.module = DistributedDataParallel(
-                    model, broadcast_buffers=False, gradient_as_bucket_view=True
+                    model, broadcast_buffers=False, gradient_as_bucket_view=True, bucket_cap_mb=25
                 )
         self.moments = {key: value.to(world.device) for key, value in optimizer_state.items()}
         for name, value in () if optimizer_state else self.parameters.items():

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from dytag_dist.graph.queries import Queries
 from dytag_dist.store.features import Rows
 from dytag_dist.store.memory import NodeRows
 from dytag_dist.store.view import GraphView
+from dytag_dist.store.world import World
 from dytag_dist.training.feed import Feed
 from tests.support.runs import MEMORY_MODELS, open_workspace, tiny_config
 from tests.support.scoring import evaluator
@@ -147,6 +149,22 @@ def test_awkward_streams(case, model, gloo, tmp_path):
     assert_matches_reference(
         gloo, 3, tmp_path, events, model, {"model.window": 4, "eval.batch_size": batch_size}
     )
+
+
+def exchanges_in_a_step(config):
+    workspace = open_workspace(config)
+    memory, stream = workspace.new_memory(workspace.world), workspace.stream
+    feed = Feed(workspace, stream, workspace.world, lambda events: stream.dst[events, None])
+    first, second = feed.over(list(workspace.schedule(range(100), 100))[:2])
+    first.run(workspace.model, memory)
+    with patch.object(World, "exchange", autospec=True, side_effect=World.exchange) as exchange:
+        second.run(workspace.model, memory)
+    return exchange.call_count
+
+
+@pytest.mark.parametrize(("model", "exchanges"), [("tgn", 5), ("mpfa", 8)])
+def test_a_step_that_opens_a_window_needs_few_exchanges(model, exchanges, gloo, small_dataset, tmp_path):
+    assert gloo.run(2, exchanges_in_a_step, tiny_config(small_dataset, tmp_path, model)) == [exchanges] * 2
 
 
 @pytest.mark.parametrize(("model", "aggregation"), [("mpfa", "last"), ("jodie", "mean")])

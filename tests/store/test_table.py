@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dytag_dist.errors import StorageError
+from dytag_dist.store import world as world_module
 from dytag_dist.store.paging import MappedRows, moved_to_disk
 from dytag_dist.store.table import Route, ShardedTable
 from dytag_dist.store.world import World
@@ -47,8 +48,26 @@ def bytes_sent_for_a_read(scratch):
 
 
 def test_traffic_counts_only_what_leaves_a_worker(gloo, tmp_path):
-    counts, ids, rows = 2 * 8, 4 * 8, 4 * WIDTH * 4
-    assert gloo.run(3, bytes_sent_for_a_read, tmp_path) == [counts + ids + rows] * 3
+    envelopes, rows = 2 * 8 * (2 + world_module._ENVELOPE_WORDS // 3), 4 * WIDTH * 4
+    assert gloo.run(3, bytes_sent_for_a_read, tmp_path) == [envelopes + rows] * 3
+
+
+def check_routes():
+    world, random = World.join("cpu"), np.random.default_rng(0)
+    for counts in ([0, 0, 0], [5, 0, 9], [4, 9000, 4], [2000, 1, 1]):  # the third overfills an envelope
+        asked = [torch.from_numpy(random.integers(1 << 40, size=(count, 2))) for count in counts]
+        everyone, mine = torch.cat(asked), asked[world.rank]
+        owned = everyone[everyone[:, 0] % world.size == world.rank]
+        assert torch.equal(Route(mine, world).ids, owned)
+        shared = Route.of_shares(everyone[:, 0], world)
+        assert torch.equal(shared.ids, owned[:, 0])
+        assert torch.equal(shared.to_owners(everyone[world.share(len(everyone))]), owned)
+        even = Route(mine[:, 0], world).narrowed(mine[:, 0] % 2 == 0, lambda ids: ids % 2 == 0)
+        assert torch.equal(even.from_owners(even.ids), mine[mine[:, 0] % 2 == 0, 0])
+
+
+def test_every_kind_of_route_reaches_the_owners_in_rank_order(gloo):
+    gloo.run(3, check_routes)
 
 
 def test_a_full_disk_is_reported_before_the_table_is_used(tmp_path, monkeypatch):
