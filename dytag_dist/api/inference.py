@@ -15,7 +15,7 @@ from dytag_dist.api.encoding import encode
 from dytag_dist.config import Config
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.importing.options import Source, Spelling
-from dytag_dist.errors import ConfigError, RunError
+from dytag_dist.errors import ConfigError, DataError, RunError
 from dytag_dist.inference.answers import Asked, embeddings
 from dytag_dist.inference.jobs import Answers, Ranking, embed_job, predict_job, recommend_job
 from dytag_dist.inference.output import OutputFile
@@ -148,7 +148,7 @@ class Run:
             last = np.array([trained.dataset.manifest.last_time], trained.dataset.manifest.time.dtype)
             moment = np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
         else:
-            moment = _read(pa.table({"src": ["any"], "time": [time]}), trained, with_dst=False).time
+            moment = _moment(time, trained)
         _prepare(trained, moment[0])
         answers = training.run_job(partial(embed_job, trained, moment), trained.config.cluster)
         return _deliver(embeddings(answers, trained.dataset), file)
@@ -170,6 +170,17 @@ def _read(source: Source, trained: Trained, **options: Any) -> "Queries":
     from dytag_dist.data.importing.queries import read_queries
 
     return read_queries(source, trained.dataset, **options)
+
+
+def _moment(time: str | float | date, trained: Trained) -> np.ndarray:
+    try:
+        return _read(pa.table({"src": ["any"], "time": [time]}), trained, with_dst=False).time
+    except DataError as error:
+        manifest = trained.dataset.manifest
+        example = manifest.time.show(manifest.last_time)
+        raise ConfigError(
+            f"cannot read the time {time!r}; spell it as the dataset's last, {example}"
+        ) from error
 
 
 def _ask(trained: Trained, source: Source, **options: Any) -> Asked:

@@ -41,6 +41,8 @@ def to_yaml(config: Config) -> str:
 
 
 def _read(path: str) -> dict[str, Any]:
+    if Location(path).is_local and Location(path).names():
+        raise ConfigError(f"{path} is a folder, not a YAML config; name a dataset as data.path={path}")
     with Location(path).open() as file:
         values = parse_yaml(file.read(MAX_BYTES + 1), path, _is_text)
     if not isinstance(values, dict | None):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dytag_dist.config import Config
+from dytag_dist.errors import RunError
 from dytag_dist.storage import PARTIAL, Location
 from dytag_dist.training.job_folder import JobFolder
 
@@ -23,6 +24,11 @@ class RunFolder(JobFolder):
         self.validations_file = self.location / "validations.jsonl"
         self.checkpoints = self.location / "checkpoints"
         self.tensorboard = self.location / "tensorboard"
+
+    def config(self) -> Config:
+        if "study.json" in self.location.names():
+            raise RunError(f"{self.location} is a study; its winner's run is {self.location / 'best'}")
+        return super().config()
 
     def begin(self, config: Config) -> None:
         """From here until the metrics are written, the run counts as unfinished."""

@@ -98,3 +98,8 @@ def test_refusals_name_the_cause(load, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(DytagError, match=r"absent\.yaml"):
         load_config(str(tmp_path / "absent.yaml"))
+
+
+def test_a_dataset_in_place_of_a_config_is_named(small_dataset):
+    with pytest.raises(ConfigError, match=r"name a dataset as data\.path="):
+        load_config(small_dataset)

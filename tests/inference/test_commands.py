@@ -34,6 +34,8 @@ def test_a_failure_leaves_the_last_answers(run_of, tmp_path, monkeypatch, capsys
     (tmp_path / "out.csv").write_text("earlier")
     assert main(["predict", run_of("tgn").path, "queries.csv", "out.csv"]) == 1
     assert "soon" in capsys.readouterr().err and (tmp_path / "out.csv").read_text() == "earlier"
+    assert main(["embed", run_of("tgn").path, "out.csv", "--time", "soon"]) == 1
+    assert "cannot read the time 'soon'; spell it as" in capsys.readouterr().err
     for name, cause in (("out.xlsx", "must end in"), ("sub/../queries.csv", "holds the queries")):
         with pytest.raises(ConfigError, match=cause):
             OutputFile(name, "queries.csv")

@@ -94,6 +94,8 @@ def test_a_finished_study_does_nothing_and_refuses_other_settings_or_data(
             tune(with_changes(config, changes))
     with pytest.raises(RunError, match="is not a run"):
         train(config)
+    with pytest.raises(RunError, match=r"is a study; its winner's run is .*best"):
+        RunFolder(str(folder)).config()
     assert not pool.validations
 
 

@@ -106,12 +106,19 @@ class CsvPart(Part):
                 yield _Row(line, delimiter, next(self._reader(self._head[line : line + 20], delimiter), []))
 
     def _header(self, expected: set[str]) -> _Row:
-        def fit(row: _Row) -> tuple[int, int]:
-            known = len(expected.intersection(map(plain, row.cells)))
-            splits = row.delimiter != " " and sum(map(bool, row.cells)) > 1
-            return (known, splits and not self._head[row.line].startswith("#"))
+        def splits(row: _Row) -> bool:
+            is_comment = self._head[row.line].startswith("#")
+            return row.delimiter != " " and sum(map(bool, row.cells)) > 1 and not is_comment
 
-        header = max(self._candidates(), key=fit)
+        def fit(row: _Row) -> tuple[int, bool]:
+            # A row of data may hold one of the names by chance, and its prose several.
+            known = len(expected.intersection(map(plain, row.cells)))
+            is_prose = row.delimiter == " " and row.line >= first_split
+            return (0 if known < 2 or is_prose else known, splits(row))
+
+        candidates = list(self._candidates())
+        first_split = next((row.line for row in candidates if splits(row)), len(self._head))
+        header = max(candidates, key=fit)
         above: list[str] = next(self._reader(self._head[: header.line][-1:], header.delimiter), [])
         is_full = len(above) == len(header.cells) > 2 and all(above) and not above[0].startswith(("#", "%"))
         if is_full and any(re.fullmatch(r"[\d\W]+", cell) for cell in above):

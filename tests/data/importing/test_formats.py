@@ -85,6 +85,7 @@ def test_options_for_what_a_file_cannot_show(load):
     unquoted = load('src\tdst\ttime\ttext\na\tb\t1\t"So" good\n', quotes=False, text="text")
     assert events(unquoted)[0][3] == '"So" good'
     assert column(load("\ufeffa,b,1\n\ufeffa,b,2\n", columns=NAMES[:3]), "nodes", "id") == ["a", "b"]
+    assert events(load("My edges\nsrc dst time\na b 5\n")) == [("a", "b", 5, None, None)]
     assert events(load("% sym\na b 5\n", columns=NAMES[:3])) == [("a", "b", 5, None, None)]
 
 
@@ -173,6 +174,10 @@ ROW = '{"src": "a", "dst": "b", "time": 1, "text": %s}\n'
 REFUSED = {
     "no column 'txt'.*did you mean 'text'": (TOP + "a,b,1,x", {"text": "txt"}),
     "say which column is --src.*--columns": ("1,2,3\n4,5,6\n", {}),
+    "It has 'who', 'what', 'when', 'note'": (
+        'who,what,when,note\na,source,1,"I like it,\nand I ask each time"\n',
+        {"text": []},
+    ),
     "columns 4 and 5 are all called 'text'": ("src,dst,time,text,text\na,b,1,x,y", {}),
     r"events.csv, line 6, column 'dst': no value.*--skip-incomplete": (
         TOP + 'a,b,1,"x\ny"\n\n,,,\na,,2,z',
