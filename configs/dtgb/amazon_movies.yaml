@@ -1,6 +1,6 @@
-# MoMent on DTGB's amazon_movies. First: dytag import DTGB_FOLDER data/amazon_movies
+# MoMent on DTGB's amazon_movies. First: dytag import DTGB_FOLDER datasets/amazon_movies
 data:
-  path: data/amazon_movies
+  path: datasets/amazon_movies
 model:
   name: moment
 train:

@@ -1,6 +1,6 @@
-# MoMent on DTGB's enron. First: dytag import DTGB_FOLDER data/enron
+# MoMent on DTGB's enron. First: dytag import DTGB_FOLDER datasets/enron
 data:
-  path: data/enron
+  path: datasets/enron
 model:
   name: moment
 train:

@@ -1,6 +1,6 @@
-# MoMent on DTGB's googlemap_ct. First: dytag import DTGB_FOLDER data/googlemap_ct
+# MoMent on DTGB's googlemap_ct. First: dytag import DTGB_FOLDER datasets/googlemap_ct
 data:
-  path: data/googlemap_ct
+  path: datasets/googlemap_ct
 model:
   name: moment
 train:

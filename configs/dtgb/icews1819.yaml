@@ -1,6 +1,6 @@
-# MoMent on DTGB's icews1819. First: dytag import DTGB_FOLDER data/icews1819
+# MoMent on DTGB's icews1819. First: dytag import DTGB_FOLDER datasets/icews1819
 data:
-  path: data/icews1819
+  path: datasets/icews1819
 model:
   name: moment
 train:

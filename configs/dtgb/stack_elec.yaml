@@ -1,6 +1,6 @@
-# MoMent on DTGB's stack_elec. First: dytag import DTGB_FOLDER data/stack_elec
+# MoMent on DTGB's stack_elec. First: dytag import DTGB_FOLDER datasets/stack_elec
 data:
-  path: data/stack_elec
+  path: datasets/stack_elec
 model:
   name: moment
 train:

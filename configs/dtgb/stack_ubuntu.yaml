@@ -1,7 +1,7 @@
 # MoMent on DTGB's stack_ubuntu, with a batch large enough for eight GPUs (cluster.workers=8).
-# First: dytag import DTGB_FOLDER data/stack_ubuntu
+# First: dytag import DTGB_FOLDER datasets/stack_ubuntu
 data:
-  path: data/stack_ubuntu
+  path: datasets/stack_ubuntu
 model:
   name: moment
 train:

@@ -1,7 +1,7 @@
 # MPFA on DTGB's stack_ubuntu, with a batch large enough for eight GPUs (cluster.workers=8).
-# First: dytag import DTGB_FOLDER data/stack_ubuntu
+# First: dytag import DTGB_FOLDER datasets/stack_ubuntu
 data:
-  path: data/stack_ubuntu
+  path: datasets/stack_ubuntu
 model:
   name: mpfa
   window: 2048  # no batch crosses a window; a shorter one keeps memory fresher and makes steps smaller

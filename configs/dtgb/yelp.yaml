@@ -1,7 +1,7 @@
 # MoMent on DTGB's yelp, with a batch large enough for eight GPUs (cluster.workers=8).
-# First: dytag import DTGB_FOLDER data/yelp
+# First: dytag import DTGB_FOLDER datasets/yelp
 data:
-  path: data/yelp
+  path: datasets/yelp
 model:
   name: moment
 train:

@@ -1,7 +1,7 @@
 # MPFA on DTGB's yelp, with a batch large enough for eight GPUs (cluster.workers=8).
-# First: dytag import DTGB_FOLDER data/yelp
+# First: dytag import DTGB_FOLDER datasets/yelp
 data:
-  path: data/yelp
+  path: datasets/yelp
 model:
   name: mpfa
   window: 8192  # no batch crosses a window; a shorter one keeps memory fresher and makes steps smaller
