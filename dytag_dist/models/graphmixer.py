@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import ModelSettings, ModelShape, NodeModel, Output
 from dytag_dist.models.layers.basic import TimeEncoder, take
+from dytag_dist.models.layers.distinct import one_empty
 from dytag_dist.models.layers.mixer import Mixer
 from dytag_dist.models.layers.tokens import TokenInput, Tokens
 from dytag_dist.store.features import Rows
@@ -34,6 +35,13 @@ class Neighborhoods:
         return take(values, own) + F.embedding_bag(neighbors, values, self.starts, mode="mean")
 
 
+@dataclass(frozen=True)
+class GraphMixerPlan:
+    links: Tokens  # [histories, slots]
+    histories: Tensor  # [queries] into those
+    neighborhoods: Neighborhoods | None
+
+
 class GraphMixer(NodeModel):
     Settings = GraphMixerSettings
     learning_rate = 1e-3
@@ -46,21 +54,23 @@ class GraphMixer(NodeModel):
         self.mixer = Mixer(settings.neighbors, settings.dim, settings.layers, settings.dropout)
         self.output = nn.Linear(settings.dim + shape.node_width, settings.dim)
 
-    def plan(self, graph: GraphView, queries: Queries) -> tuple[Tokens, Neighborhoods | None]:
-        history = graph.latest(queries.nodes, queries.times, self.settings.neighbors)
-        links = Tokens.of(
-            graph, history, torch.arange(history.mask.numel()).view_as(history.mask), nodes=False
-        )
+    def plan(self, graph: GraphView, queries: Queries) -> GraphMixerPlan:
+        count = self.settings.neighbors
+        history = graph.latest(queries.nodes, queries.times, count)
+        kept, histories = one_empty(history.mask[:, 0])
+        links = Tokens.of(graph, history, kept[:, None] * count + torch.arange(count), nodes=False)
         if not self.has_node_features:
-            return links, None
+            return GraphMixerPlan(links, histories, None)
         neighbors, starts = graph.stream.neighbors(
             queries.nodes, queries.times, self.settings.feature_neighbors
         )
-        return links, Neighborhoods(graph.node_features(torch.cat([queries.nodes, neighbors])), starts)
+        features = graph.node_features(torch.cat([queries.nodes, neighbors]))
+        return GraphMixerPlan(links, histories, Neighborhoods(features, starts))
 
-    def embed(self, queries: Queries, plan: tuple[Tokens, Neighborhoods | None]) -> Output:
-        links, neighborhoods = plan
-        encoded = self.mixer(self.input(links.parts(self.time)))  # the link encoder
-        if neighborhoods is not None:  # the node encoder
-            encoded = torch.cat([encoded, neighborhoods.encode()], dim=1)
+    def embed(self, queries: Queries, plan: GraphMixerPlan) -> Output:
+        encoded = take(
+            self.mixer(self.input(plan.links.parts(self.time))), plan.histories
+        )  # the link encoder
+        if plan.neighborhoods is not None:  # the node encoder
+            encoded = torch.cat([encoded, plan.neighborhoods.encode()], dim=1)
         return Output(embeddings=self.output(encoded))

@@ -72,11 +72,10 @@ class MemoryModel(NodeModel):
             return vectors
         return vectors + take(self.node_input(plan.node_features.values), plan.node_features.index)
 
-    def context(self, vectors: Tensor, plan: MemoryPlan) -> list[Tensor]:
+    def context(self, vectors: Tensor, times: Tensor, plan: MemoryPlan) -> list[Tensor | Rows]:
         """[neighbour's vector ‖ event features ‖ φ(Δt)] for each slot of the history, in parts."""
-        events = take(plan.event_features.values, plan.event_features.index)
-        parts = [take(vectors, plan.state.neighbors), events, self.time(plan.history.gaps)]
-        return [part for part in parts if part.shape[2]]
+        events = [plan.event_features] if plan.event_features.values.shape[1] else []
+        return [take(vectors, plan.state.neighbors), *events, times]
 
     @torch.no_grad()
     def writes(

@@ -4,9 +4,11 @@ What is stored is the input of each update, so that the pass which reads it trai
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
@@ -55,10 +57,9 @@ class RawPerspective(nn.Module):
         return masked_softmax(torch.sigmoid(-self.feedback(growth))[..., 0], plan.history.mask)  # Eq. 6, 7
 
     def forward(self, coefficients: Tensor, record: list[Tensor], times: Tensor) -> Tensor:
-        """Eq. 8. Every map is linear, so the records' parts are pooled first."""
-        weights = coefficients[:, None]
-        raw = self.raw(torch.cat([(weights @ part)[:, 0] for part in record], dim=1))
-        return self.transform(torch.cat([raw, (weights @ times)[:, 0]], dim=1))
+        """Eq. 8. Every map is linear, so the records' parts come pooled."""
+        raw = self.raw(torch.cat(record, dim=1))
+        return self.transform(torch.cat([raw, (coefficients[:, None] @ times)[:, 0]], dim=1))
 
 
 class MPFA(MemoryModel):
@@ -96,17 +97,15 @@ class MPFA(MemoryModel):
     def embed(self, queries: Queries, plan: MemoryPlan) -> Output:
         memory, age = self.memory(plan), plan.state.age
         vectors = self.with_features(memory, plan)
-        own = take(vectors, plan.state.own)
-        _, *events, times = context = self.context(vectors, plan)
+        own, times = take(vectors, plan.state.own), self.time(plan.history.gaps)
         views, details = [self.node_change(torch.cat([own, self.time(age)], dim=1))], {}  # Eq. 9
         if self.settings.evolving:  # Eq. 2, 3, 10; the query's φ(0) is a constant, which its bias holds
-            evolving, weights = self.attention(own, context, plan.history.mask)
+            evolving, weights = self.attention(own, self.context(vectors, times, plan), plan.history.mask)
             views.append(self.evolving_view(torch.cat([own, evolving], dim=1)))
             details["evolving_attention"] = weights.mean(1)
         if plan.records is not None:  # Eq. 4 to 8, 11
             details["raw_attention"] = coefficients = self.raw.coefficients(vectors, own, times, plan)
-            partner, itself, gap = _oriented(plan.records, plan.history.outgoing)
-            raw = self.raw(coefficients, [partner, *events, itself, self.time(gap)], times)
+            raw = self.raw(coefficients, self._pooled_record(coefficients, plan.records, plan), times)
             views.append(self.raw_view(torch.cat([own, raw], dim=1)))
         embeddings = self.coupling(torch.cat(views, dim=1))  # Eq. 12
         writes = self.writes(queries, plan, memory, [embeddings], [embeddings])
@@ -115,10 +114,14 @@ class MPFA(MemoryModel):
             writes = replace(writes, record=torch.cat(halves.chunk(2), dim=1))
         return Output(embeddings=embeddings, writes=writes, details=details)
 
-
-def _oriented(records: Rows, outgoing: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The partner's embedding, the node's own, and the node's Δt, at each event of the history."""
-    halves = records.values.view(2 * len(records.values), -1)
-    slots = 2 * records.index + ~outgoing
-    own, partner = take(halves, slots), take(halves, slots ^ 1)  # whole rows, or each would copy the table
-    return partner[..., :-1], own[..., :-1], own[..., -1]
+    def _pooled_record(self, coefficients: Tensor, records: Rows, plan: MemoryPlan) -> list[Tensor]:
+        """Over the history: the partner's embedding, the event, the node's own embedding, and φ of its Δt."""
+        pool = partial(F.embedding_bag, mode="sum", per_sample_weights=coefficients.float())
+        halves, events = records.values.view(2 * len(records.values), -1), plan.event_features
+        own = 2 * records.index + ~plan.history.outgoing
+        return [
+            pool(own ^ 1, halves)[:, :-1],
+            *([pool(events.index, events.values)] if events.values.shape[1] else []),
+            pool(own, halves)[:, :-1],
+            (coefficients[:, None] @ self.time(halves[:, -1][own]))[:, 0],
+        ]

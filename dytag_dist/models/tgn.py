@@ -40,6 +40,7 @@ class TGN(MemoryModel):
         if queries.scored:
             vectors = self.with_features(memory, plan)
             own = take(vectors, plan.state.own)
-            attended, _ = self.attention(own, self.context(vectors, plan), plan.history.mask)
+            context = self.context(vectors, self.time(plan.history.gaps), plan)
+            attended, _ = self.attention(own, context, plan.history.mask)
             output.embeddings = self.merge(torch.cat([own, attended], dim=1))
         return output

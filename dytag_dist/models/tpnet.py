@@ -19,7 +19,7 @@ from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.base import ModelSettings, ModelShape, Output
 from dytag_dist.models.joint_model import JointModel, Pairs
 from dytag_dist.models.layers.basic import Dropout, TimeEncoder, take, two_layers, with_zero_row
-from dytag_dist.models.layers.distinct import distinct
+from dytag_dist.models.layers.distinct import distinct, one_empty
 from dytag_dist.models.layers.mixer import Mixer
 from dytag_dist.models.layers.tokens import TokenInput, Tokens, with_itself
 from dytag_dist.store.features import Rows
@@ -51,7 +51,8 @@ class Reading:
     between: Tensor  # [pairs] the relation of the source to the destination
     tokens: Tokens  # of the real slots of both ends of every pair
     relations: Tensor  # [tokens, 2] of the token's neighbour to the source, and to the destination
-    places: Tensor  # [pairs * 2, slots] into the tokens; past the end for an empty slot
+    places: Tensor  # [histories, slots] into the tokens; past the end for an empty slot
+    histories: Tensor  # [pairs, 2] into those
 
 
 class TPNet(JointModel):
@@ -105,7 +106,9 @@ class TPNet(JointModel):
         relations = self.relation((joined @ joined.mT).flatten(1).nan_to_num_().relu_().log1p_())
         to_ends = [Rows(index, relations) for index in reading.relations.unbind(1)]
         tokens = self.token(self.input([*reading.tokens.parts(self.time), *to_ends]))
-        embeddings = self.mixer(take(torch.cat([tokens, self.blank]), reading.places)).unflatten(0, (-1, 2))
+        embeddings = take(
+            self.mixer(take(torch.cat([tokens, self.blank]), reading.places)), reading.histories
+        )
         output = self.decode(embeddings, reading.pairs, self.between(take(relations, reading.between)))
         return replace(output, writes=writes)
 
@@ -135,6 +138,7 @@ def _reading(graph: GraphView, queries: Queries, history: History) -> Reading:
     tokens = Tokens.of(graph, replace(history, gaps=history.gaps.log1p()), chosen)
     places = torch.where(real, real.flatten().cumsum(0).view_as(real) - 1, len(chosen)).flatten(0, 1)
     has_history = history.mask[:, 1]
+    kept, histories = one_empty(has_history[pairs.ends.flatten()])
     return Reading(
         pairs,
         has_history,
@@ -143,5 +147,6 @@ def _reading(graph: GraphView, queries: Queries, history: History) -> Reading:
         between,
         tokens,
         relations.view(-1, 2),
-        places,
+        places[kept],
+        histories.view(-1, 2),
     )

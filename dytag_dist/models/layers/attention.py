@@ -1,12 +1,14 @@
 """Attention from one query a node over that node's own context."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dytag_dist.models.layers.basic import Dropout, two_layers
+from dytag_dist.models.layers.basic import Dropout, take, two_layers
+from dytag_dist.store.features import Rows
 
 
 def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
@@ -15,7 +17,7 @@ def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
 
 
 class QueryAttention(nn.Module):
-    """Multi-head attention that never maps the context.
+    """Multi-head attention that never maps the slots of the context.
 
     The key map moves onto the query and the value map follows the pooling, so each costs one product a node
     instead of one a neighbour. Their biases are left out: softmax cancels one and `output` absorbs the other.
@@ -30,17 +32,20 @@ class QueryAttention(nn.Module):
         self.output = nn.Linear(dim, dim)
         self.dropout = Dropout(dropout)
 
-    def forward(self, query: Tensor, context: Sequence[Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, query: Tensor, context: Sequence[Tensor | Rows], mask: Tensor) -> tuple[Tensor, Tensor]:
         """`context` is [nodes, slots, ·] parts, side by side. Returns [nodes, dim] and the weights."""
-        key, value = (layer.weight.unflatten(0, (self.heads, -1)) for layer in (self.key, self.value))
-        heads = self.query(query).unflatten(1, (self.heads, -1)) * key.shape[1] ** -0.5
-        probes = (heads.transpose(0, 1) @ key).transpose(0, 1)  # [nodes, heads, context_width]
-        parts = probes.split([part.shape[2] for part in context], dim=2)
-        scores = torch.stack([probe @ part.mT for probe, part in zip(parts, context, strict=True)]).sum(0)
+        widths = [(part.values if isinstance(part, Rows) else part).shape[-1] for part in context]
+        keys, values = (
+            layer.weight.unflatten(0, (self.heads, -1)).split(widths, dim=2)
+            for layer in (self.key, self.value)
+        )
+        heads = self.query(query).unflatten(1, (self.heads, -1)).transpose(0, 1) * keys[0].shape[1] ** -0.5
+        parts = list(map(_unless_few, context))
+        scores = reduce(torch.add, (_scores(heads, *pair) for pair in zip(keys, parts, strict=True)))
         weights = masked_softmax(scores, mask[:, None])  # [nodes, heads, slots]
         dropped = self.dropout(weights)
-        pooled = torch.cat([dropped @ part for part in context], dim=2)
-        return self.output((pooled.transpose(0, 1) @ value.mT).transpose(0, 1).flatten(1)), weights
+        mixed = reduce(torch.add, (_mixed(dropped, *pair) for pair in zip(values, parts, strict=True)))
+        return self.output(mixed.transpose(0, 1).flatten(1)), weights
 
     def across(self, tokens: Tensor, bias: Tensor) -> Tensor:
         """Self-attention among [nodes, width] tokens, with [nodes, nodes] added to the scores."""
@@ -50,6 +55,31 @@ class QueryAttention(nn.Module):
         )
         mixed = F.scaled_dot_product_attention(query, key, value, bias, self.dropout.p * self.training)
         return self.output(mixed.transpose(0, 1).flatten(1))
+
+
+def _unless_few(part: Tensor | Rows) -> Tensor | Rows:
+    """Spread over the slots, unless the distinct rows are so few that mapping them costs less."""
+    if isinstance(part, Tensor):
+        return part
+    (rows, width), nodes = part.values.shape, len(part.index)
+    return part if rows * (nodes + width) < nodes * width else take(part.values, part.index)
+
+
+def _scores(heads: Tensor, key: Tensor, part: Tensor | Rows) -> Tensor:
+    """[heads, nodes, ·] queries to [nodes, heads, slots]."""
+    if isinstance(part, Tensor):
+        return (heads @ key).transpose(0, 1) @ part.mT
+    by_row = (heads @ (key @ part.values.T)).transpose(0, 1)
+    return by_row.gather(2, part.index[:, None].expand(-1, len(heads), -1))
+
+
+def _mixed(weights: Tensor, value: Tensor, part: Tensor | Rows) -> Tensor:
+    """[nodes, heads, slots] weights to [heads, nodes, ·]."""
+    if isinstance(part, Tensor):
+        return (weights @ part).transpose(0, 1) @ value.mT
+    by_row = weights.new_zeros(*weights.shape[:2], len(part.values))
+    by_row = by_row.scatter_add(2, part.index[:, None].expand_as(weights), weights)
+    return by_row.transpose(0, 1) @ (value @ part.values.T).mT
 
 
 class QueryBlock(nn.Module):

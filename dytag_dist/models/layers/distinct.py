@@ -14,6 +14,11 @@ def distinct(*columns: Tensor) -> tuple[Tensor, Tensor]:
     return positions, index
 
 
+def one_empty(has_history: Tensor) -> tuple[Tensor, Tensor]:
+    """As `distinct`, of rows that all differ but for those without history."""
+    return distinct(torch.where(has_history, torch.arange(len(has_history), device=has_history.device), -1))
+
+
 def occurrences(nodes: Tensor, among: Tensor) -> Tensor:
     """How often each of [rows, n] nodes occurs in its row of `among`; never, for node -1."""
     among, nodes = among.contiguous().sort(dim=1).values, nodes.contiguous()
