@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench gpu gpu-multi
 
 install: .venv/installed
 
@@ -28,3 +28,12 @@ test: lint
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	$(BIN)/python -m benchmarks
+
+# These install nothing, so that they also run on a machine without a network.
+GPU_PYTHON := $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+
+gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu
+
+gpu-multi:
+	$(GPU_PYTHON) -m benchmarks.gpu --several

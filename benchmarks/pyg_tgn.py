@@ -28,6 +28,7 @@ class PyGTGN(Peer):
 
     def skip_to(self, event: int) -> None:
         memory = self.memory
+        memory.reset_state()  # its message stores do not move to a device with the module
         for events in torch.arange(event, device=self.device).split(self.batch_size):
             src, dst, times = self.columns(events)
             memory._update_msg_store(src, dst, times, self.events[events], memory.msg_s_store)

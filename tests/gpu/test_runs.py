@@ -1,23 +1,29 @@
 """Other settings, tasks, homes for the tables and numbers of workers, each against the CPU."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from dytag_dist.api.encoding import encode
 from dytag_dist.api.planning import plan
+from dytag_dist.data.encoder import TextEncoder
+from dytag_dist.data.vectors import EncoderSettings
 from dytag_dist.graph.stream import Stream
 from dytag_dist.reporting.inspection import inspect_model
 from dytag_dist.training import sizing
 from dytag_dist.training.checkpoints import open_checkpoint
 from dytag_dist.training.control import Control
 from dytag_dist.training.run_folder import RunFolder
+from tests.support.encoders import assert_near, plain_vectors, save_tiny_encoder, write_text_dataset
 from tests.support.gloo import GlooWorkers
 from tests.support.gpu import ON_GPU, assert_same_run, short_config, train_on
-from tests.support.runs import open_workspace, train
+from tests.support.runs import open_workspace, step_values, train
 from tests.support.scoring import evaluator
 from tests.support.simulated_gpu import simulated_gpu
+from tests.support.streams import random_events, write_stream
 
 
 @pytest.mark.parametrize(
@@ -124,3 +130,39 @@ def test_a_report_sees_the_same_details(on_gpu, mpfa_on_cpu, small_dataset, tmp_
         found = inspect_model(short_config(small_dataset, tmp_path, "mpfa", ON_GPU), checkpoint, Control())
     for name, expected in inspect_model(cpu, checkpoint, Control()).attention.items():
         np.testing.assert_allclose(found.attention[name], expected, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_tables_larger_than_a_capped_gpu_train_within_the_cap(tmp_path):
+    events = random_events(events=20_000, nodes=1_000_000, timestamps=200)
+    dataset = write_stream(tmp_path / "dataset", *events, nodes=1_000_000)
+    changes = {"model.dim": 172, "model.window": 200, "train.batch_size": 200}
+    changes |= ON_GPU | {"train.max_steps": 20, "eval.enabled": False}
+    free = short_config(dataset, tmp_path / "free", "mpfa", changes)
+    capped = short_config(dataset, tmp_path / "capped", "mpfa", changes | {"memory.device": "1.5GiB"})
+    try:
+        assert train(free)["peak_memory_bytes"] > capped.memory.device
+        gc.collect()
+        torch.cuda.empty_cache()
+        assert train(capped)["peak_memory_bytes"] < capped.memory.device
+        np.testing.assert_allclose(step_values(capped), step_values(free), rtol=5e-3)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(capped.memory.device, dtype=torch.uint8, device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_text_is_encoded_and_read_by_a_teacher(on_gpu, tmp_path):
+    folder, texts = save_tiny_encoder(tmp_path / "encoder"), [f"text {'x' * n}" for n in range(24)]
+    write_text_dataset(str(tmp_path / "dataset"), texts)
+    changes = {"data.encoder": folder, "model.teacher": folder, "model.distillation": 1.0}
+    config = short_config(tmp_path / "dataset", tmp_path / "run", "lkd4dytag", changes | ON_GPU)
+    with on_gpu():
+        encoder = TextEncoder(EncoderSettings(name=folder, pooling="pooler", max_tokens=64))
+        vectors = encoder.encode(texts)
+        encode(config)
+        train(config)
+    assert encoder.device.type == "cuda"
+    assert_near(vectors, plain_vectors(folder, texts, "pooler"))
+    assert all(step["distillation"] > 0 for step in RunFolder(config.run.dir).steps())

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dytag_dist.api.planning import plan
-from dytag_dist.config import with_changes
 from dytag_dist.errors import Preempted, RunError
 from dytag_dist.store.placement import Placement, Room, TableSizes, place
 from dytag_dist.store.world import World
@@ -16,7 +14,6 @@ from tests.support.runs import assert_same_figures, figures, step_values, tiny_c
 from tests.support.streams import random_events, write_stream
 
 SIZES = TableSizes(node_features=40, event_features=400, node_state=20, records=50, snapshot=20)
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 @pytest.mark.parametrize(
@@ -119,28 +116,3 @@ def test_a_run_that_cannot_fit_says_so_before_it_writes(key, cause, dataset, tmp
     with pytest.raises(RunError, match=rf"does not fit.*{cause}.*has 10\.0 KiB.*{key}"):
         train(mpfa(dataset, tmp_path, {key: "10KiB"}))
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.gpu
-@needs_a_gpu
-def test_a_gpu_trains_as_the_cpu_does(unbudgeted, dataset, tmp_path):
-    config = mpfa(dataset, tmp_path, {"cluster.device": "cuda"})
-    assert train(config)["device"] == "cuda"
-    np.testing.assert_allclose(step_values(config), unbudgeted[1], rtol=1e-3)
-
-
-@pytest.mark.gpu
-@needs_a_gpu
-def test_tables_larger_than_a_capped_gpu_train_within_the_cap(tmp_path):
-    events = random_events(events=20_000, nodes=1_000_000, timestamps=200)
-    dataset = write_stream(tmp_path / "dataset", *events, nodes=1_000_000)
-    changes = {"cluster.device": "cuda", "model.dim": 172, "train.batch_size": 200, "train.max_steps": 20}
-    free, capped = (mpfa(dataset, tmp_path / name, changes | {"model.window": 200}) for name in "ab")
-    capped = with_changes(capped, {"memory.device": "1.5GiB"})
-    assert train(free)["peak_memory_bytes"] > capped.memory.device
-    torch.cuda.empty_cache()
-    assert train(capped)["peak_memory_bytes"] < capped.memory.device
-    np.testing.assert_allclose(step_values(capped), step_values(free), rtol=1e-3)
-    with pytest.raises(torch.OutOfMemoryError):
-        torch.empty(capped.memory.device, dtype=torch.uint8, device="cuda")
-    placement_of(free)  # lifts the cap

@@ -71,15 +71,14 @@ class SimulatedGpu(TorchFunctionMode):
             return pinned
         tensors, target = _tensors([args, list(kwargs.values())]), kwargs.get("device")
         if target is not None:  # a factory
-            kwargs["device"] = "cpu"
-            return self._make(name, func(*args, **kwargs), tensors, torch.device(target))
+            if torch.device(target).type != "cuda":
+                return func(*args, **kwargs)
+            return self._make(name, func(*args, **kwargs | {"device": "cpu"}), tensors)
         if not any(map(_memory, tensors)):
             return func(*args, **kwargs)
         return self._run(func, args, kwargs, tensors)
 
-    def _make(self, name, made, tensors, target):
-        if target.type != "cuda":
-            return made
+    def _make(self, name, made, tensors):
         if name in ("tensor", "as_tensor", "new_tensor") and not any(map(_memory, tensors)):
             self._wait()
             made = made.clone()
