@@ -1,6 +1,7 @@
 """A frozen Hugging Face model that turns texts into vectors. Importing this takes seconds."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +16,8 @@ from dytag_dist.errors import ConfigError, DataError
 # On a CPU, a small batch stays in the caches and wastes less on padding.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
 TOKENIZE_AT_ONCE = 1024  # the tokenizer holds all of a text's tokens, also those past the cut
+_LEAST_FILL = 0.92  # of a batch's longest text; shorter ones start the next batch, unless this one is small
+_BERT_LAYOUT = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
 
 class TextEncoder:
@@ -22,7 +25,10 @@ class TextEncoder:
         self.settings = settings
         self.device = _choose_device(device)
         self._tokenizer, model = _load(settings, revision)
-        self._model = model.to(self.device).eval()
+        self._model, self._in_bf16 = model.to(self.device).eval(), has_fast_bf16(self.device)
+        _arrange_weights(model, self._in_bf16)
+        if settings.pooling != "mean":
+            _finish_first_token_only(model)
         self.width: int = model.config.hidden_size
         positions = getattr(model.config, "max_position_embeddings", 0)
         limits = (settings.max_tokens, self._tokenizer.model_max_length, positions)
@@ -37,23 +43,30 @@ class TextEncoder:
     def encode(self, texts: Sequence[str | None], advance: Callable[[int], Any] = int) -> np.ndarray:
         """Float16 [texts, width]; zeros for no text. `advance` gets each batch's number of texts."""
         distinct = list(dict.fromkeys(text for text in texts if text and not text.isspace()))
-        tokens = self._tokenize(distinct)
+        distinct.sort(key=len, reverse=True)
         vectors = np.zeros((len(distinct) + 1, self.width), np.float16)
-        for batch in length_batches([len(ids) for ids in tokens], BATCH_TOKENS[self.device.type]):
-            vectors[batch] = self._embed([tokens[row] for row in batch])
-            advance(len(batch))
+        for start, tokens in self._tokenized(distinct):
+            for batch in length_batches([len(ids) for ids in tokens], BATCH_TOKENS[self.device.type]):
+                vectors[start + batch] = self._embed([tokens[row] for row in batch])
+                advance(len(batch))
         if not np.isfinite(vectors).all():
             raise DataError(f"{self.settings.name} gives vectors that are not finite in float16")
         row_of: dict[str | None, int] = {text: row for row, text in enumerate(distinct)}
         return vectors[[row_of.get(text, -1) for text in texts]]
 
+    def _tokenized(self, texts: list[str]) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """Parts of `texts`, by their first row. The next is made meanwhile, since a GPU is as fast."""
+        with ThreadPoolExecutor(1) as thread:
+            following = thread.submit(self._tokenize, texts[:TOKENIZE_AT_ONCE])
+            for start in range(0, len(texts), TOKENIZE_AT_ONCE):
+                tokens, stop = following.result(), start + TOKENIZE_AT_ONCE
+                following = thread.submit(self._tokenize, texts[stop : stop + TOKENIZE_AT_ONCE])
+                yield start, tokens
+
     def _tokenize(self, texts: list[str]) -> list[np.ndarray]:
         options = {"truncation": True, "max_length": self._max_tokens, "return_attention_mask": False}
-        return [
-            np.array(ids, np.int32)
-            for start in range(0, len(texts), TOKENIZE_AT_ONCE)
-            for ids in self._tokenizer(texts[start : start + TOKENIZE_AT_ONCE], **options)["input_ids"]
-        ]
+        found = self._tokenizer(texts, return_token_type_ids=False, **options)["input_ids"] if texts else []
+        return [np.array(ids, np.int32) for ids in found]
 
     @torch.inference_mode()
     def _embed(self, tokens: list[np.ndarray]) -> np.ndarray:
@@ -62,7 +75,7 @@ class TextEncoder:
         padded = np.full(real.shape, self._tokenizer.pad_token_id or 0)
         padded[real] = np.concatenate(tokens)
         ids, mask = torch.from_numpy(padded).to(self.device), torch.from_numpy(real).to(self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=has_fast_bf16(self.device)):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._in_bf16):
             output = self._model(input_ids=ids, attention_mask=mask.long())
         return self._pool(output, mask).half().cpu().numpy()
 
@@ -78,10 +91,29 @@ class TextEncoder:
 def length_batches(lengths: Sequence[int], max_tokens: int) -> Iterator[np.ndarray]:
     """Rows of like length, at most `max_tokens` once padded. Longest first, so lack of memory shows early."""
     order = np.argsort(lengths, kind="stable")[::-1][: np.count_nonzero(lengths)]
+    ordered = np.asarray(lengths)[order]
     while len(order):
-        count = max(1, max_tokens // lengths[order[0]])
+        most = max(1, max_tokens // ordered[0])
+        count = max(most // 4, np.count_nonzero(ordered[:most] >= _LEAST_FILL * ordered[0]))
         yield order[:count]
-        order = order[count:]
+        order, ordered = order[count:], ordered[count:]
+
+
+def _arrange_weights(model: torch.nn.Module, in_bf16: bool) -> None:
+    """As the products want them, or each batch would cast or transpose them again."""
+    embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and id(layer.weight) not in embeddings:
+            weight = layer.weight.data
+            layer.weight.data = weight.bfloat16() if in_bf16 else weight.T.contiguous().T
+
+
+def _finish_first_token_only(model: Any) -> None:
+    """After the last layer's attention no token reads another, so the others can be dropped there."""
+    if model.config.model_type in _BERT_LAYOUT and not model.config.chunk_size_feed_forward:
+        model.encoder.layer[-1].attention.output.register_forward_pre_hook(
+            lambda _, states: tuple(part[:, :1] for part in states)
+        )
 
 
 def encoder_width(name: str) -> int:

@@ -7,6 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dytag_dist.data import encoder as encoder_module
 from dytag_dist.data.encoder import TextEncoder, length_batches
 from dytag_dist.data.vectors import DEFAULT_ENCODER, EncoderSettings
 from dytag_dist.errors import ConfigError
@@ -33,6 +34,28 @@ def test_batches_give_each_text_the_vector_it_has_alone(tiny, pooling, max_token
     assert_near(vectors, plain_vectors(tiny, TEXTS, pooling, min(max_tokens, 64)))
 
 
+@pytest.mark.parametrize("in_bf16", [False, True])
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "camembert", "electra", "gpt2", "t5"])
+def test_shortcuts_leave_the_first_tokens_vector_as_it_is(tiny, family, in_bf16, monkeypatch):
+    sizes = {"vocab_size": 80, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.set_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)).eval()
+    model.save_pretrained(tiny)
+    monkeypatch.setattr(encoder_module, "has_fast_bf16", lambda _: in_bf16)
+    monkeypatch.setattr(encoder_module, "TOKENIZE_AT_ONCE", 2)
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(tiny),
+        model.encoder if family == "t5" else model,
+    )
+    ids = (
+        tokenizer(text, truncation=True, max_length=20, return_tensors="pt")["input_ids"] for text in TEXTS
+    )
+    expected = [model(each).last_hidden_state[0, 0].detach().numpy() for each in ids]
+    np.testing.assert_allclose(
+        encoder(tiny, "cls", 20).encode(TEXTS), expected, atol=0.08 if in_bf16 else 2e-3
+    )
+
+
 def test_the_default_encoder_agrees_with_transformers_and_knows_meaning():
     texts = ["a dog barks", "the puppy is barking loudly outside", "quarterly tax returns"]
     inputs = encoder(DEFAULT_ENCODER).inputs(texts).astype(np.float32)
@@ -56,6 +79,8 @@ def test_batches_hold_every_text_with_tokens_once_within_the_bound(lengths, boun
     rows = [row for batch in batches for row in batch]
     assert sorted(rows) == [row for row, length in enumerate(lengths) if length]
     assert [lengths[row] for row in rows] == sorted(filter(None, lengths), reverse=True)
+    for batch in batches:  # only a small one may hold much padding
+        assert len(batch) * lengths[batch[0]] <= bound / 4 or lengths[batch[-1]] >= 0.9 * lengths[batch[0]]
     assert all(len(batch) == 1 or len(batch) * lengths[batch[0]] <= bound for batch in batches)
 
 
