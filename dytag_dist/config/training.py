@@ -60,6 +60,9 @@ class TrainConfig(Section):
     )
     warmup_steps: NonNegativeInt = Field(0, description="Steps over which the rate rises from zero.")
     seed: NonNegativeInt = Field(0, description="Seeds weights, dropout, neighbour draws and negatives.")
+    shuffle: bool | None = Field(
+        None, description="Mix batches from the whole period; each model has a default."
+    )
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto`: bf16 where it is fast.")
     init_from: str | None = Field(None, description="Start from this run's best weights, with its model.")
     time_scale: tuple[PositiveFloat, PositiveFloat] | None = Field(

@@ -29,6 +29,12 @@ class TemporalIndex:
         slots = end[:, None] - 1 - torch.arange(count, device=owners.device)
         return self._events_at(slots, slots >= first[:, None])
 
+    def ranked(self, owners: Tensor, cuts: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
+        """How many events precede each cut; and the rank-th latest of them, then the earliest, or -1."""
+        first, end = (bound[..., None] for bound in self.span(owners, cuts))
+        slots = torch.cat([end - ranks, first], dim=-1)
+        return (end - first)[..., 0], self._events_at(slots, (slots >= first) & (slots < end))
+
     def drawn(self, owners: Tensor, cuts: Tensor, draws: Tensor) -> Tensor:
         """One event before the cut for each of [owners, count] random integers; -1 where there is none."""
         first, end = (bound[:, None] for bound in self.span(owners, cuts))

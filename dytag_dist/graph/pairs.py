@@ -1,4 +1,4 @@
-"""Which events went from one given node to another before a given moment."""
+"""Which events joined two given nodes before a given moment."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,42 +24,58 @@ class PairHistory:
 
 
 class PairIndex:
-    """A temporal index whose owners are the distinct (source, destination) pairs. Built on first use.
+    """A temporal index whose owners are the distinct pairs of nodes. Built on first use.
 
     Withholding a node removes all of a pair's events or none, so training needs no index of its own.
     """
 
-    def __init__(self, graph: GraphArrays, cache: MachineCache, device: torch.device | str = "cpu") -> None:
-        self._graph, self._cache, self._device = graph, cache, device
+    def __init__(
+        self, graph: GraphArrays, cache: MachineCache, directed: bool, device: torch.device | str = "cpu"
+    ) -> None:
+        self._graph, self._cache, self._directed, self._device = graph, cache, directed, device
 
     def to(self, device: torch.device) -> "PairIndex":
-        return PairIndex(self._graph, self._cache, device)
+        return PairIndex(self._graph, self._cache, self._directed, device)
 
     @property
     def is_built(self) -> bool:
-        return "_built" in vars(self)
+        return "_arrays" in vars(self)
 
-    def before(self, src: Tensor, dst: Tensor, cuts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Each pair's number of events before its cut, and the last `count`. An unknown node has none."""
-        pairs, index = self._built
-        asked = src * self._graph.nodes + dst
-        owners = torch.searchsorted(pairs, asked).clamp(max=len(pairs) - 1)
-        cuts = cuts * ((pairs[owners] == asked) & (dst >= 0) & (dst < self._graph.nodes))
-        first, end = index.span(owners, cuts)
-        return end - first, index.latest(owners, cuts, count)
+    def ranked(self, src: Tensor, dst: Tensor, cuts: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
+        """As `TemporalIndex.ranked`, in the shape to which the ends broadcast."""
+        owners, known = self._owners(src, dst)
+        return TemporalIndex(self._arrays["keys"], self._graph.events).ranked(owners, cuts * known, ranks)
+
+    def earliest(self, src: Tensor, dst: Tensor, cuts: Tensor) -> Tensor:
+        """Each pair's first event if it precedes the cut, else -1. One search, where `ranked` takes three."""
+        owners, known = self._owners(src, dst)
+        events = self._arrays["firsts"].take(owners)
+        return torch.where(known & (events < cuts), events, -1)
+
+    def _owners(self, src: Tensor, dst: Tensor) -> tuple[Tensor, Tensor]:
+        """Any owner where a pair has no event, as with an unknown node; and where it has one."""
+        pairs, nodes = self._arrays["pairs"], self._graph.nodes
+        real = ((src >= 0) & (src < nodes)) & ((dst >= 0) & (dst < nodes))
+        asked = self._numbers(src, dst) * real
+        owners = torch.searchsorted(pairs, asked).clamp_(max=len(pairs) - 1)
+        return owners, real & (pairs.take(owners) == asked)
+
+    def _numbers(self, src: Tensor, dst: Tensor) -> Tensor:
+        nodes = self._graph.nodes
+        return src * nodes + dst if self._directed else torch.minimum(src * nodes + dst, dst * nodes + src)
 
     @cached_property
-    def _built(self) -> tuple[Tensor, TemporalIndex]:
-        graph = self._graph
-        arrays = self._cache.arrays({"kind": "pairs", "graph": graph.fingerprint}, self._build)
-        pairs, keys = (torch.from_numpy(arrays[name]).to(self._device) for name in ("pairs", "keys"))
-        return pairs, TemporalIndex(keys, graph.events)
+    def _arrays(self) -> dict[str, Tensor]:
+        key = {"kind": "pairs", "graph": self._graph.fingerprint, "directed": self._directed}
+        arrays = self._cache.arrays(key, self._build)
+        return {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
 
     def _build(self, folder: Path) -> None:
         graph = self._graph
-        pairs = graph.src * graph.nodes + graph.dst
+        pairs = self._numbers(torch.from_numpy(graph.src), torch.from_numpy(graph.dst)).numpy()
         events = pairs.argsort(kind="stable")
         pairs = pairs[events]
         opens = np.append(True, pairs[1:] != pairs[:-1])
         np.save(folder / "pairs.npy", pairs[opens])
+        np.save(folder / "firsts.npy", events[opens])
         np.save(folder / "keys.npy", (opens.cumsum() - 1) * (graph.events + 1) + events)

@@ -1,6 +1,6 @@
 """The event stream as tensors, and the histories that can be read from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -30,13 +30,25 @@ class History:
 
 
 @dataclass(frozen=True)
+class Milestones:
+    """A whole history in a few events: the latest but so many, and then the earliest."""
+
+    counts: Tensor  # [...], how many events there have been in all
+    events: Tensor  # [..., ranks + 1]; -1 where there have been too few
+    gaps: Tensor  # how long ago, in the time scale's unit; 0 in an empty slot
+    lags: Tensor  # how many events of the whole stream ago; 0 in an empty slot
+    outgoing: Tensor  # whether the (first) node was the source
+
+
+@dataclass(frozen=True)
 class Stream:
     src: Tensor
     dst: Tensor
     time: Tensor
     index: TemporalIndex
     scale: TimeScale
-    pairs: PairIndex | None = None
+    pairs: PairIndex | None = None  # from a source to a destination
+    links: PairIndex | None = None  # in either direction
 
     @classmethod
     def of(cls, graph: GraphArrays, scale: TimeScale, cache: MachineCache) -> Self:
@@ -46,9 +58,8 @@ class Stream:
         keys = cache.arrays({"kind": "index", "graph": graph.fingerprint}, build)["keys"]
         tensor: Callable[[np.ndarray], Tensor] = torch.from_numpy
         index = TemporalIndex(tensor(keys), graph.events)
-        return cls(
-            tensor(graph.src), tensor(graph.dst), tensor(graph.time), index, scale, PairIndex(graph, cache)
-        )
+        pairs, links = (PairIndex(graph, cache, directed) for directed in (True, False))
+        return cls(tensor(graph.src), tensor(graph.dst), tensor(graph.time), index, scale, pairs, links)
 
     def to(self, device: torch.device) -> Self:
         """A copy that answers on the device, under `with device`."""
@@ -89,9 +100,28 @@ class Stream:
 
     def pair_history(self, src: Tensor, dst: Tensor, times: Tensor, count: int) -> PairHistory:
         assert self.pairs is not None
-        counts, events = self.pairs.before(src, dst, self.cuts(times), count)
+        counts, events = self.pairs.ranked(src, dst, self.cuts(times), torch.arange(1, count + 1))
+        events = events[:, :count]
         then = torch.where(events >= 0, self.time[events], times[:, None])
         return PairHistory(counts, events, self.scale.gaps(times[:, None], then), events >= 0)
+
+    def milestones(
+        self, nodes: Tensor, others: Tensor | None, times: Tensor, ranks: Sequence[int]
+    ) -> Milestones:
+        assert self.links is not None
+        cuts, wanted = self.cuts(times), torch.tensor(ranks, dtype=torch.int64)
+        if others is None:
+            counts, events = self.index.ranked(nodes, cuts, wanted)
+        else:
+            counts, events = self.links.ranked(nodes, others, cuts, wanted)
+        mask, slots = events >= 0, events.clamp(min=0)
+        gaps = torch.where(mask, self.scale.gaps(times[..., None], self.time.take(slots)), 0)
+        outgoing = mask & (self.src.take(slots) == nodes[..., None])
+        return Milestones(counts, events, gaps, (cuts[..., None] - events) * mask, outgoing)
+
+    def first_meetings(self, nodes: Tensor, others: Tensor, times: Tensor) -> Tensor:
+        assert self.links is not None
+        return self.links.earliest(nodes, others, self.cuts(times))
 
     def _history(self, nodes: Tensor, times: Tensor, events: Tensor) -> History:
         mask = events >= 0

@@ -71,6 +71,7 @@ class Model(nn.Module):
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
     static: ClassVar[bool] = False  # True if it sees the training period's graph, whatever the time asked
     learning_rate: ClassVar[float] = 1e-4  # the default of `train.lr`
+    shuffles: ClassVar[bool] = False  # the default of `train.shuffle`
     penalty_name: ClassVar[str] = "auxiliary loss"  # what a report calls the sum of `penalties`
     search_space: ClassVar[dict[str, Any]] = {  # the default of `tune.space`
         "model.dim": [64, 128, 256],

@@ -1,6 +1,6 @@
 """What a model may ask of the graph while it plans a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dytag_dist.graph.pairs import PairHistory
 from dytag_dist.graph.queries import Queries
-from dytag_dist.graph.stream import History, Stream
+from dytag_dist.graph.stream import History, Milestones, Stream
 from dytag_dist.store.features import FeatureTable, Rows
 from dytag_dist.store.memory import NodeMemory, NodeRows
 from dytag_dist.store.transfers import moved
@@ -59,6 +59,21 @@ class GraphView:
     def pair_history(self, src: Tensor, dst: Tensor, times: Tensor, count: int) -> PairHistory:
         """How many events went from each source to its destination, and the last `count` of them."""
         return self.stream.pair_history(src, dst, times, count)
+
+    def milestones(
+        self, nodes: Tensor, times: Tensor, ranks: Sequence[int], *, others: Tensor | None = None
+    ) -> Milestones:
+        """Of each node's events, or of those that join it to another. The tensors broadcast to `nodes`."""
+        return self.stream.milestones(nodes, others, times, ranks)
+
+    def first_meetings(self, nodes: Tensor, others: Tensor, times: Tensor) -> Tensor:
+        """The first event that joined each node and another, or -1. The tensors broadcast."""
+        return self.stream.first_meetings(nodes, others, times)
+
+    def counts_through(self, nodes: Tensor, events: Tensor) -> Tensor:
+        """How many events each node had had once that earlier one was over."""
+        first, end = self.stream.index.span(nodes, events + 1)
+        return end - first
 
     def node_features(self, nodes: Tensor) -> Rows:
         return self._request(self._node_table, nodes)

@@ -1,14 +1,18 @@
 """Which events each step of an epoch trains on."""
 
+import math
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 import torch
 
 from dytag_dist.errors import ConfigError
-from dytag_dist.graph.batches import EventBatch
+from dytag_dist.graph.batches import EventBatch, as_tensor
+from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.training.workspace import Workspace
+
+_GOLDEN_SECTION = (5**0.5 - 1) / 2
 
 
 class Course:
@@ -19,6 +23,9 @@ class Course:
 
     def __init__(self, workspace: Workspace) -> None:
         train, world, events = workspace.config.train, workspace.world, workspace.splits.train_events
+        if train.shuffle and workspace.model.state:
+            raise ConfigError("train.shuffle does not suit a model with node memory, which needs time order")
+        self.shuffled, self._seed = bool(train.shuffle), train.seed
         self.schedule = workspace.schedule(
             events[int(train.start_fraction * len(events)) :], train.batch_size
         )
@@ -42,6 +49,18 @@ class Course:
         stretch = self.stretches[(self.group + epoch) % len(self.stretches)]
         for step in range(first_step, self.steps):
             if step < len(stretch):
-                yield self.schedule[stretch[step]]
+                yield self.batch(epoch, stretch[step])
             else:  # a shorter stretch idles in its last window
                 yield EventBatch(torch.empty(0, dtype=torch.int64), self.schedule[stretch.stop - 1].window)
+
+    def batch(self, epoch: int, number: int) -> EventBatch:
+        if not self.shuffled:
+            return self.schedule[number]
+        # Strides of the golden section visit each event once and spread any batch evenly, and need no table.
+        events = as_tensor(self.schedule.events)
+        total = len(events)
+        stride = next(step for step in count(int(total * _GOLDEN_SECTION)) if math.gcd(step, total) == 1)
+        start = int(keyed_integers(self._seed, epoch, total)) % total
+        places = start + stride * torch.arange(*self.schedule.bounds[number : number + 2].tolist())
+        chosen = events[places % total].sort().values
+        return EventBatch(chosen, int(chosen[0]))

@@ -36,12 +36,13 @@ class Needs:
     replays_beside_training: bool  # whether validation makes node memory of its own
     training: Steps
     evaluation: Steps
-    reads_pairs: bool  # whether the model asks for the histories of pairs
+    pair_indexes: int  # that the model reads
 
     @classmethod
     def of(cls, workspace: Workspace, *, training: bool) -> Self:
         config, graph, state = workspace.config, workspace.graph, workspace.model.state
         probe, periods, windows = Probe(workspace), workspace.splits.periods, workspace.windows
+        stream = workspace.stream
         evaluates = config.eval.enabled or not training
         steps, trained_events, ends_mid_epoch = Steps(), 0, False
         if training:
@@ -50,7 +51,11 @@ class Needs:
             last = len(schedule) if config.train.groups > 1 else min(len(schedule), limit or len(schedule))
             batch, end = _largest_batch(schedule, last), int(schedule.bounds[last])
             candidates = partial(workspace.task.training_candidates, epoch=0)
-            events = as_tensor(schedule.events[end - batch : end])
+            events = (
+                course.batch(0, 0).events
+                if course.shuffled
+                else as_tensor(schedule.events[end - batch : end])
+            )
             steps = Steps(batch, probe.step_memory(events, candidates, training=True))
             ends_mid_epoch = bool(limit and limit > course.steps and limit % course.steps)
         mid_epoch = bool(config.eval.every_steps) or config.train.groups > 1 or ends_mid_epoch
@@ -68,7 +73,9 @@ class Needs:
             replays_beside_training=training and evaluates and mid_epoch,
             training=steps,
             evaluation=_evaluation_steps(workspace, probe) if evaluates else Steps(),
-            reads_pairs=bool(workspace.stream.pairs and workspace.stream.pairs.is_built),  # by the probe
+            pair_indexes=sum(
+                bool(index and index.is_built) for index in (stream.pairs, stream.links)
+            ),  # by the probe
         )
 
 

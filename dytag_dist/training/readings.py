@@ -34,7 +34,8 @@ def readings_for(workspace: Workspace, course: Course, pacer: Pacer) -> Callable
     teacher, train, schedule = workspace.model.teacher, workspace.config.train, course.schedule
     if teacher is None:
         return None
-    steps = min(len(schedule), train.max_steps if train.max_steps and train.groups == 1 else len(schedule))
+    in_order = train.groups == 1 and not course.shuffled
+    steps = min(len(schedule), train.max_steps if train.max_steps and in_order else len(schedule))
     return Readings(workspace, teacher, as_tensor(schedule.events[: schedule.bounds[steps]]), pacer).of
 
 

@@ -50,14 +50,19 @@ def resolve(config: Config) -> Config:
     data = config.data
     if data.version is None and has_begun(run):
         data = data.model_copy(update={"version": run.config().data.version})
-    withheld = config.split.withheld_nodes
+    withheld, shuffle, model = (
+        config.split.withheld_nodes,
+        config.train.shuffle,
+        model_class(config.model.name),
+    )
     config = with_changes(
         config,
         {
             "data": pin_data(data).model_dump(),
             "model": settings.model_dump(),
             "split.withheld_nodes": 0.1 * (config.protocol == "published") if withheld is None else withheld,
-            "train.lr": config.train.lr or task.learning_rate or model_class(config.model.name).learning_rate,
+            "train.lr": config.train.lr or task.learning_rate or model.learning_rate,
+            "train.shuffle": model.shuffles if shuffle is None else shuffle,
             "eval.metric": _metric(config),
             "run.dir": run.location.url,
         },

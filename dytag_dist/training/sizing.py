@@ -166,7 +166,7 @@ def _stream_bytes(needs: Needs, config: Config) -> int:
 
 def _index_bytes(needs: Needs, config: Config) -> int:
     """Ends and times; rows of features; the index and, if need be, that of pairs and training's own."""
-    optional = needs.reads_pairs + config.split.train * bool(config.split.withheld_nodes)
+    optional = 1.5 * needs.pair_indexes + config.split.train * bool(config.split.withheld_nodes)
     return int((24 + 8 + 16 * (1 + optional)) * needs.events) + 8 * needs.nodes
 
 

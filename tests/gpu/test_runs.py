@@ -108,8 +108,14 @@ def test_batches_are_sampled_where_the_plan_puts_the_index(
     assert (item["home"], sampled) == (home, {home == "device"})
     if home == "device":
         whole, training = workspace.device_streams.values()
-        pairs, by_pair = whole.pairs._built
-        held = [whole.src, whole.dst, whole.time, whole.index.keys, training.index.keys, pairs, by_pair.keys]
+        held = [
+            whole.src,
+            whole.dst,
+            whole.time,
+            whole.index.keys,
+            training.index.keys,
+            *whole.pairs._arrays.values(),
+        ]
         held += [workspace.node_table.device_rows, workspace.event_table.device_rows]
         assert 0.75 * item["device"] < sum(tensor.nbytes for tensor in held) <= item["device"]
 
