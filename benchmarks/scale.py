@@ -35,11 +35,15 @@ def _rate(figures: Figures) -> float:
 
 def workers(bench: Bench) -> Iterator[Row]:
     """One core each, the same batch for each worker, and the default model sizes."""
-    length = {"train.start_fraction": 0.3, "train.max_steps": 10 * bench.rounds, "cluster.cpus_per_worker": 1}
     cases = list(bench.cases("moment", "mpfa"))
 
     def speeds(count: int) -> list[Case]:
-        settings = length | {"cluster.workers": count, "train.batch_size": count * BATCH}
+        same_events = {
+            "start_fraction": 0.3,
+            "batch_size": count * BATCH,
+            "max_steps": 20 * bench.rounds // count,
+        }
+        settings = {"train": same_events, "cluster": {"workers": count, "cpus_per_worker": 1}}
         return [(scale_workers.speed, bench.config(dataset, model, settings)) for _, dataset, model in cases]
 
     alone = scale_workers.measure(speeds(1), Control())

@@ -34,7 +34,7 @@ DEFAULT_MODEL = Config().model.name
 # Beside `model.dim`, where a model has these keys. The teacher reads the events once, before any step.
 SIZES = {"token_dim": 128, "hidden": 512, "distillation": 0}
 BATCH, RANKING_BATCH = 256, 8
-SMALL_BATCHES = {"tgat": 32, "tcl": 32, "cawn": 32, "tpnet": 32, "graphmixer": 64}  # 256 takes up to a minute
+SMALL_BATCHES = {"tgat": 16, "cawn": 16, "tcl": 32, "tpnet": 32, "graphmixer": 64}  # 256 takes up to a minute
 PEERS = {
     "moment": "benchmarks.peers:PaddedMoMent",
     "tgn": "benchmarks.pyg_tgn:PyGTGN",
