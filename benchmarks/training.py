@@ -49,9 +49,11 @@ SIBLINGS = {"moment_pair": "moment", "mpfa": "tgn"}  # without a peer, these sta
 
 def paper_settings(model: str, batch_size: int | None = None) -> dict[str, Any]:
     keys = model_class(model).Settings.model_fields
+    batch_size = batch_size or SMALL_BATCHES.get(model, BATCH)
     return {
         "model": {"dim": VECTOR_WIDTH} | {key: value for key, value in SIZES.items() if key in keys},
-        "train": {"batch_size": batch_size or SMALL_BATCHES.get(model, BATCH), "start_fraction": 0.63},
+        "train": {"batch_size": batch_size, "start_fraction": 0.63},
+        "eval": {"batch_size": batch_size},
     }
 
 
