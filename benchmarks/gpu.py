@@ -54,7 +54,7 @@ def rate(steps: Steps) -> float:
 
 def busy_seconds_an_event(steps: Steps) -> float:
     """Apart from `rate`, since the profiler slows the host."""
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         events = sum(islice(steps, PROFILED_STEPS))
         torch.cuda.synchronize()
     on_device = (each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA)

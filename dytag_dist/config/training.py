@@ -64,6 +64,7 @@ class TrainConfig(Section):
         None, description="Mix batches from the whole period; each model has a default."
     )
     precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto`: bf16 where it is fast.")
+    compile: bool = Field(False, description="Train through `torch.compile`; meant for long runs on GPUs.")
     init_from: str | None = Field(None, description="Start from this run's best weights, with its model.")
     time_scale: tuple[PositiveFloat, PositiveFloat] | None = Field(
         None, description="The time step and span that the model sees; from `init_from`, else measured."

@@ -26,6 +26,7 @@ _RESUME_KEYS = (
     "train.max_steps",
     "train.patience",
     "train.precision",
+    "train.compile",
     "train.*checkpoint*",
     "eval.enabled",
     "eval.test",

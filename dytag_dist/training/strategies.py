@@ -124,6 +124,8 @@ def build_strategy(config: Config, model: Model, world: World, optimizer_state: 
     """`model` already holds the weights to start from."""
     if not trainable(model):
         return Weightless(model)
+    if config.train.compile:
+        model.compile(dynamic=True)  # every batch has its own numbers of distinct rows
     if config.cluster.strategy == "deepspeed":
         from dytag_dist.training.deepspeed_strategy import ZeRO
 

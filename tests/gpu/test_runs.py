@@ -172,3 +172,16 @@ def test_text_is_encoded_and_read_by_a_teacher(on_gpu, tmp_path):
     assert encoder.device.type == "cuda"
     assert_near(vectors, plain_vectors(folder, texts, "pooler"))
     assert all(step["distillation"] > 0 for step in RunFolder(config.run.dir).steps())
+
+
+def test_a_compiled_model_trains_alike(small_dataset, tmp_path):
+    """On the CPU, and only traced: generating code would take minutes."""
+    changes = {"train.epochs": 2, "eval.enabled": False}
+    plain = short_config(small_dataset, tmp_path / "plain", "jodie", changes)
+    compiled = short_config(small_dataset, tmp_path / "compiled", "jodie", changes | {"train.compile": True})
+    graphs = []
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph.forward):
+        train(compiled)
+    steps = train(plain)["steps"]
+    assert 0 < len(graphs) <= steps / 2
+    np.testing.assert_allclose(step_values(compiled), step_values(plain), rtol=1e-5)

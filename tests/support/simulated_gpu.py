@@ -219,6 +219,7 @@ def _cuda_casts(name):
 _DRIVER = {
     "is_available": True,
     "is_bf16_supported": True,
+    "is_current_stream_capturing": False,
     "current_device": 0,
     "set_device": None,
     "synchronize": None,

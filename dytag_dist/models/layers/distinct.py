@@ -10,8 +10,9 @@ def distinct(*columns: Tensor) -> tuple[Tensor, Tensor]:
     for column in columns[1:]:
         values, ranks = column.unique(return_inverse=True)
         found, index = (index * len(values) + ranks).unique(return_inverse=True)
-    positions = index.new_empty(len(found)).scatter_(0, index.flatten(), torch.arange(index.numel()))
-    return positions, index
+    # The last of each, since a plain scatter leaves it to chance on a GPU.
+    places = torch.arange(index.numel())
+    return index.new_zeros(len(found)).scatter_reduce_(0, index.flatten(), places, "amax"), index
 
 
 def one_empty(has_history: Tensor) -> tuple[Tensor, Tensor]:
