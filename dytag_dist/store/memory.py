@@ -120,7 +120,7 @@ class NodeMemory:
 
     def read_records(self, events: Tensor) -> Rows:
         """Zeros for event -1, and for events of the open window, lest a score depend on the batch size."""
-        ids, index = torch.where(events < self.window, events, -1).unique(return_inverse=True)
+        ids, index = self.world.distinct(torch.where(events < self.window, events, -1))
         values = self.records.read(Route(ids.clamp(min=0), self.world), self.world.device)
         values[: int((ids < 0).sum())] = 0
         return Rows(moved(index, values.device), values)

@@ -25,7 +25,7 @@ class Route:
         self.ids = ids  # the ids that reach this owner
         if world.size > 1:
             self._group(ids if ids.dim() == 1 else ids[:, 0])
-            self.ids, self.received = world.announce(ids[self.order], self.sent)
+            self.ids, self.received = world.announce(self._by_owner(ids), self.sent)
 
     @classmethod
     def of_shares(cls, ids: Tensor, world: World) -> Self:
@@ -55,22 +55,25 @@ class Route:
     def to_owners(self, rows: Tensor) -> Tensor:
         if self.world.size == 1:
             return rows
-        ordered = rows.index_select(0, moved(self.order, rows.device))
-        return self.world.exchange(ordered, self.sent, self.received)
+        return self.world.exchange(self._by_owner(rows), self.sent, self.received)
 
     def from_owners(self, rows: Tensor) -> Tensor:
         if self.world.size == 1:
             return rows
         arrived = self.world.exchange(rows, self.received, self.sent)
-        places = torch.empty_like(self.order).scatter_(0, self.order, torch.arange(len(self.order)))
-        return arrived.index_select(0, moved(places, rows.device))
+        if self._order is None:
+            return arrived
+        return arrived.index_select(0, moved(self._order.argsort(), rows.device))
+
+    def _by_owner(self, rows: Tensor) -> Tensor:
+        return rows if self._order is None else rows.index_select(0, moved(self._order, rows.device))
 
     def _group(self, leaving: Tensor) -> None:
-        owners = leaving % self.world.size
-        # On 16 bits numpy sorts by radix, several times as fast as torch.
-        order = owners.numpy().astype(np.uint16).argsort(kind="stable")
-        self._leaving, self.order = leaving, torch.from_numpy(order)
-        self.sent: list[int] = owners.bincount(minlength=self.world.size).tolist()
+        owners = leaving.numpy() % self.world.size
+        in_order = (owners[1:] >= owners[:-1]).all()  # then no row need be copied
+        self._order = None if in_order else torch.from_numpy(owners.argsort(kind="stable"))
+        self._leaving = leaving
+        self.sent: list[int] = np.bincount(owners, minlength=self.world.size).tolist()
 
     def _keep(self, kept: Tensor, from_each: list[int]) -> None:
         self.ids, self.received = self.ids[kept], [int(part.sum()) for part in kept.split(from_each)]

@@ -83,15 +83,13 @@ class GraphView:
 
     def node_state(self, queries: Queries, neighbors: Tensor) -> NodeState:
         asked = torch.cat([queries.nodes[:, None], neighbors], dim=1)
-        nodes, slots = torch.where(asked >= 0, asked, asked[:, :1]).unique(return_inverse=True)
+        nodes, slots = self._node_table.world.distinct(torch.where(asked >= 0, asked, asked[:, :1]))
         state, on_host = NodeState(nodes, slots[:, 0], slots[:, 1:], queries.times), nodes.cpu()
 
         def fill(memory: NodeMemory) -> None:
             state.rows = rows = memory.read(on_host)
-            then, written = (
-                moved(memory.stream.time[rows.last_event], self.device),
-                rows.slots < len(rows.memory),
-            )
+            then = moved(memory.stream.time[rows.last_event], self.device)
+            written = rows.slots < len(rows.memory)
             slots, now = torch.cat([state.own[:, None], state.neighbors], dim=1), state.times[:, None]
             ages = self.stream.scale.gaps(now, torch.where(written[slots], then[slots], now))
             state.age, state.neighbor_ages = ages[:, 0], ages[:, 1:]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+_ID_BITS = 44
 _ENVELOPE_WORDS = 8192  # over all ranks: so few that sending them costs less than a second exchange
 
 
@@ -67,11 +68,22 @@ class World:
         rank = self.rank if rank is None else rank
         return slice(count * rank // self.size, count * (rank + 1) // self.size)
 
+    def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """As `unique` with its inverse, but owner after owner, so that their rows arrive in order."""
+        if self.size == 1:
+            return ids.unique(return_inverse=True)
+        keys, index = (ids + (ids.clamp(min=0) % self.size << _ID_BITS)).unique(return_inverse=True)
+        return torch.where(keys < 0, keys, keys % (1 << _ID_BITS)), index
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             tensor = tensor.clone()
             dist.all_reduce(tensor, group=self._group(tensor))
         return tensor
+
+    def once(self, tensor: Tensor) -> Tensor:
+        """This worker's part of a value that all of them hold, so that `sum` gives it back exactly."""
+        return torch.zeros_like(tensor) if self.rank else tensor
 
     def vote(self, *flags: bool) -> Callable[[], list[bool]]:
         """Starts asking whether any worker raises each flag; the result waits for the answer."""

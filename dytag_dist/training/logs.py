@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from dytag_dist.errors import RunError
+from dytag_dist.store.world import World
 from dytag_dist.training.progress import Progress
 from dytag_dist.training.run_folder import RunFolder
 
-_STEPS_BETWEEN_READS = 10  # reading a loss waits for the device
+_STEPS_BETWEEN_READS = 10  # reading a loss waits for the device, and for the other workers
 _SECONDS_BETWEEN_WRITES = 30
 
 Scalars = list[tuple[int, str, float]]  # step, name, value
@@ -27,11 +28,12 @@ class RunLog:
     """Every worker checks the losses, and rank 0 writes them."""
 
     def __init__(
-        self, run: RunFolder, progress: Progress, later: Callable[[Callable[[], None]], None] | None
+        self, run: RunFolder, progress: Progress, world: World, later: Callable[[Callable[[], None]], None]
     ) -> None:
-        self.run, self.progress, self.later = run, progress, later
+        self.run, self.progress, self.world = run, progress, world
+        self.later = None if world.rank else later
         self.recent_loss = math.nan
-        logged = run.steps() if later and progress.step else []
+        logged = run.steps() if self.later and progress.step else []
         self._lines = [json.dumps(entry) for entry in logged if entry["step"] <= progress.step]
         self._unread: list[tuple[int, int, dict[str, Tensor]]] = []
         self._scalars: Scalars = []
@@ -39,6 +41,7 @@ class RunLog:
         self._written = (time.monotonic(), len(self._lines))
 
     def step(self, values: dict[str, Tensor]) -> None:
+        """Takes this worker's part of each value. A collective, as is every write."""
         self._unread.append((self.progress.step, self.progress.epoch + 1, values))
         if self.progress.step == 1 or self.progress.step % _STEPS_BETWEEN_READS == 0:
             self._read()
@@ -68,7 +71,8 @@ class RunLog:
         unread, self._unread = self._unread, []
         if not unread:
             return
-        rows = torch.stack([torch.stack(list(values.values())) for *_, values in unread]).tolist()
+        parts = torch.stack([torch.stack(list(values.values())) for *_, values in unread])
+        rows = self.world.sum(parts).tolist()
         for (step, epoch, names), row in zip(unread, rows, strict=True):
             values = dict(zip(names, row, strict=True))
             if not all(map(math.isfinite, row)):

@@ -50,7 +50,7 @@ class Trainer:
         self.readings = readings_for(workspace, self.course, pacer)
         self.progress = resumed.progress if resumed else Progress()
         self.saver = Saver(workspace, Checkpoints(run.checkpoints), self.course.group)
-        self.log = RunLog(run, self.progress, self.saver.later if self.world.rank == 0 else None)
+        self.log = RunLog(run, self.progress, self.world, self.saver.later)
         self.memory = workspace.new_memory(self.group)
         model = workspace.new_model().train()
         self.patience = self.config.train.patience if trainable(model) else 1  # validations would only repeat
@@ -112,7 +112,7 @@ class Trainer:
         with autocast(train.precision, world.device):
             output = inputs.run(self.strategy.forward, self.memory)
         loss, terms = objective(self.workspace.model, self.workspace.task, inputs, output, events, world)
-        return terms | {"grad_norm": self.strategy.step(loss, self._learning_rate())}
+        return terms | {"grad_norm": world.once(self.strategy.step(loss, self._learning_rate()))}
 
     def _learning_rate(self) -> float:
         train = self.config.train

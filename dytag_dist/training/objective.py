@@ -12,7 +12,7 @@ from dytag_dist.training.feed import Inputs
 def objective(
     model: Model, task: Task, inputs: Inputs, output: Output, batch_events: int, world: World
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """A loss whose gradients, summed over the workers, are the global batch's; and its terms, for the log."""
+    """A loss and its terms. Over the workers, its gradients and the terms sum to the global batch's."""
     assert output.logits is not None
     weight = bool(len(inputs.events)) / batch_events  # a filler counts for nothing
     shares = inputs.queries.counts * (weight / 2 / output.logits.shape[1])
@@ -20,11 +20,13 @@ def objective(
     local += [shares @ values.float() for values in output.statistics.values()]
     if output.imitation is not None and inputs.readings is not None:
         local.append(model.imitation_losses(output.imitation.float(), inputs.readings).sum() * weight)
-    mine = torch.cat([value.flatten() for value in local])
-    # The value is the global sum, and the gradient is this worker's part of it.
-    summed = (mine - mine.detach() + world.sum(mine.detach())).split([value.numel() for value in local])
+    totals = torch.cat([value.flatten() for value in local])
+    if output.statistics:  # only penalties need the global values; the gradient stays this worker's part
+        totals = totals - totals.detach() + world.sum(totals.detach())
+    summed = totals.split([value.numel() for value in local])
     loss, *means = (total.view_as(value) for total, value in zip(summed, local, strict=True))
     taught = {"distillation": means.pop()} if len(means) > len(output.statistics) else {}
     penalties = model.penalties(dict(zip(output.statistics, means, strict=True))) | taught
     loss = sum(penalties.values(), loss)
-    return loss, {name: value.detach() for name, value in {"loss": loss, **penalties}.items()}
+    terms = {name: value.detach() for name, value in {"loss": loss, **penalties}.items()}
+    return loss, {name: world.once(value) for name, value in terms.items()} if output.statistics else terms
