@@ -12,7 +12,7 @@ class ModelConfig(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    name: str = Field("moment", description="A built-in model, or `module:Class` for your own.")
+    name: str = Field("moment_pair", description="A built-in model, or `module:Class` for your own.")
 
 
 class TaskConfig(Section):

@@ -49,7 +49,7 @@ class TemporalIndex:
         return self.keys[shifts + torch.arange(len(shifts), device=owners.device)] % self.stride, lengths
 
     def _events_at(self, slots: Tensor, real: Tensor) -> Tensor:
-        return torch.where(real, self.keys[slots * real] % self.stride, -1)
+        return torch.where(real, self.keys.take(slots * real) % self.stride, -1)
 
 
 def node_keys(src: np.ndarray, dst: np.ndarray, events: np.ndarray) -> np.ndarray:

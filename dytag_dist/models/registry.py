@@ -9,6 +9,7 @@ from dytag_dist.errors import ConfigError
 from dytag_dist.models.base import Model, ModelSettings, ModelShape
 
 MODELS = {
+    "moment_pair": "dytag_dist.models.moment_pair:MoMentPair",
     "moment": "dytag_dist.models.moment:MoMent",
     "mpfa": "dytag_dist.models.mpfa:MPFA",
     "tgn": "dytag_dist.models.tgn:TGN",

@@ -17,7 +17,7 @@ STATIC_MODELS = [name for name in MODELS if model_class(name).static]
 LINK_MODELS = [name for name in MODELS if name not in STATIC_MODELS]
 MEMORY_MODELS = ["mpfa", "tgn", "jodie", "dyrep"]
 _TINY = {"dim": 8, "token_dim": 4, "hidden": 8, "time_dim": 4, "neighbors": 4, "window": 16, "dropout": 0.0}
-_TINY |= {"channel_dim": 4, "projection_dim": 12}
+_TINY |= {"partners": 3, "channel_dim": 4, "projection_dim": 12}
 _TINY |= {"distillation": 0.0}  # a teacher reads text, which most test datasets lack
 
 

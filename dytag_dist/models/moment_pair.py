@@ -1,0 +1,128 @@
+"""MoMent, joined with what counting tells of a pair and with the likeness of the texts around its ends."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, get_args
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from dytag_dist.graph.queries import Queries
+from dytag_dist.models.base import ModelShape, Output
+from dytag_dist.models.joint_model import JointModel, Pairs
+from dytag_dist.models.layers.attention import masked_softmax
+from dytag_dist.models.layers.basic import Dropout, take
+from dytag_dist.models.layers.evidence import Counting, Evidence, Part, evidence_widths
+from dytag_dist.models.layers.likeness import Profiles
+from dytag_dist.models.moment import MoMent, MoMentPlan, MoMentSettings
+from dytag_dist.store.view import GraphView
+
+_PARTNER_DIM, _PARTNER_HEADS = 32, 4
+_RAMPS, _RAMP_LENGTH = 6, 2.5
+
+
+class MoMentPairSettings(MoMentSettings):
+    neighbors: PositiveInt = 4
+    time_dim: PositiveInt = 32
+    token_dim: PositiveInt = 32
+    hidden: PositiveInt = 64
+    partners: PositiveInt = Field(16, description="Distinct latest neighbours of each end that are compared.")
+    modalities: bool = Field(True, description="Use MoMent's embeddings of the two ends.")
+    history: bool = Field(True, description="Use the pair's own earlier events.")
+    shared: bool = Field(True, description="Use the events between each end and the other's partners.")
+    walks: bool = Field(True, description="Use the events between the two ends' partners.")
+    likeness: bool = Field(True, description="Use the likeness of the texts around the two ends.")
+    partner_attention: bool = Field(True, description="Attend over each end's partners.")
+
+
+@dataclass(frozen=True)
+class MoMentPairPlan:
+    pairs: Pairs
+    evidence: Evidence
+    profiles: Profiles | None
+    modalities: MoMentPlan | None
+
+
+class PartnerAttention(nn.Module):
+    """Pools one end's partners. Their numbers describe them relative to the other end, which thus asks."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.input, self.scores = (
+            nn.Linear(width, _PARTNER_DIM),
+            nn.Linear(_PARTNER_DIM, _PARTNER_HEADS, bias=False),
+        )
+
+    def forward(self, numbers: Tensor, mask: Tensor) -> Tensor:
+        tokens = F.linear(numbers, self.input.weight / 3, self.input.bias).relu_()
+        return (masked_softmax(self.scores(tokens).mT.contiguous(), mask[:, None]) @ tokens).flatten(1)
+
+
+class MoMentPair(JointModel):
+    Settings = MoMentPairSettings
+    settings: MoMentPairSettings
+    learning_rate = 3e-3
+    shuffles = True
+    penalty_name = MoMent.penalty_name
+    search_space: ClassVar[dict[str, Any]] = {
+        **MoMent.search_space,
+        "model.partners": [8, 16, 24],
+        "train.lr": {"low": 5e-4, "high": 5e-3, "log": True},
+    }
+    knots: Tensor
+
+    def __init__(self, settings: MoMentPairSettings, shape: ModelShape) -> None:
+        super().__init__(settings, shape)
+        self.shape, self.parts = shape, [part for part in get_args(Part) if getattr(settings, part)]
+        self.independent = not (settings.modalities and settings.batch_attention)
+        of_pairs, of_partners = evidence_widths(self.parts)
+        self.text_width = Profiles.width(shape) * settings.likeness
+        self.register_buffer("knots", torch.arange(_RAMPS, dtype=torch.float32), persistent=False)
+        ends = 2 * settings.partner_attention
+        self.attention = nn.ModuleList(PartnerAttention(of_partners) for _ in range(ends))
+        self.numbers = nn.Linear((of_pairs + self.text_width) * (1 + _RAMPS), settings.dim)
+        self.pooled = (
+            nn.Linear(ends * _PARTNER_HEADS * _PARTNER_DIM, settings.dim, bias=False) if ends else None
+        )
+        self.between = nn.Sequential(
+            nn.GELU(), Dropout(settings.dropout), nn.Linear(settings.dim, settings.dim)
+        )
+        self.moment = MoMent(settings, shape) if settings.modalities else None
+        if self.moment:
+            del self.moment.decoder
+        else:
+            self.decoder.source = self.decoder.destination = None
+
+    def plan(self, graph: GraphView, queries: Queries) -> MoMentPairPlan:
+        pairs = Pairs.of(queries)
+        counting = Counting(graph, queries, pairs.ends, self.settings.partners)
+        return MoMentPairPlan(
+            pairs,
+            counting.evidence(self.parts),
+            Profiles.of(graph, self.shape, queries.nodes, counting.partners) if self.text_width else None,
+            self.moment.plan(graph, queries) if self.moment else None,
+        )
+
+    def forward(self, queries: Queries, plan: MoMentPairPlan) -> Output:
+        between = self._between(plan)
+        if not (self.moment and plan.modalities):
+            return Output(take(self.decoder.output(between.relu()), plan.pairs.index))
+        output = self.moment.embed(queries, plan.modalities)
+        ends = take(output.embeddings, plan.pairs.ends)
+        return replace(output, logits=self.decode(ends, plan.pairs, between).logits)
+
+    def penalties(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.moment.penalties(means) if self.moment else {}
+
+    def _between(self, plan: MoMentPairPlan) -> Tensor:
+        evidence, numbers = plan.evidence, plan.evidence.of_pairs
+        if plan.profiles:
+            numbers = torch.cat([numbers, plan.profiles.likeness(plan.pairs.ends)], dim=1)
+        # Beside each number go ramps over parts of its range, so that one layer can bend it as trees do.
+        ramps = (numbers[:, None] / _RAMP_LENGTH - self.knots[:, None]).clamp_(0, 1)
+        hidden = self.numbers(torch.cat([numbers / 4, ramps.flatten(1)], dim=1))
+        if self.pooled:
+            ends = zip(self.attention, evidence.of_partners, evidence.mask, strict=True)
+            hidden = hidden + self.pooled(torch.cat([attend(*end) for attend, *end in ends], dim=1))
+        return self.between(hidden)
