@@ -3,7 +3,7 @@
 model: {dim: 32, token_dim: 32, hidden: 32, time_dim: 32, channel_dim: 8, projection_dim: 32, neighbors: 10}
 train: {epochs: 5, batch_size: 200, lr: 3.0e-3, precision: fp32, keep_checkpoints: 1}
 compare:
-  models: [moment, mpfa, tgn, jodie, dyrep, edgebank, graphmixer, tpnet, cawn, dygformer, tcl, tgat, gat_t, graphsage_t]
+  models: [moment_pair, moment, mpfa, tgn, jodie, dyrep, edgebank, graphmixer, tpnet, cawn, dygformer, tcl, tgat, gat_t, graphsage_t]
   variants:
     - name: lkd4dytag, no teacher
       model: {name: lkd4dytag, distillation: 0}

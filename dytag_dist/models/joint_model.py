@@ -32,7 +32,7 @@ class Pairs:
 
 
 class JointModel(Model):
-    """A node's embedding depends on the other end, so there is no `Output.embeddings`."""
+    """A pair's score does not follow from two embeddings, and most such models have none of a node alone."""
 
     learning_rate = 1e-3
 

@@ -92,7 +92,8 @@ class MoMentPair(JointModel):
         if self.moment:
             del self.moment.decoder
         else:
-            self.decoder.source = self.decoder.destination = None
+            del self.decoder
+            self.between.extend([nn.ReLU(), nn.Linear(settings.dim, shape.outputs)])
 
     def plan(self, graph: GraphView, queries: Queries) -> MoMentPairPlan:
         pairs = Pairs.of(queries)
@@ -107,8 +108,9 @@ class MoMentPair(JointModel):
     def forward(self, queries: Queries, plan: MoMentPairPlan) -> Output:
         between = self._between(plan)
         if not (self.moment and plan.modalities):
-            return Output(take(self.decoder.output(between.relu()), plan.pairs.index))
+            return Output(take(between, plan.pairs.index))
         output = self.moment.embed(queries, plan.modalities)
+        assert output.embeddings is not None
         ends = take(output.embeddings, plan.pairs.ends)
         return replace(output, logits=self.decode(ends, plan.pairs, between).logits)
 

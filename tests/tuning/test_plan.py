@@ -26,6 +26,7 @@ def test_a_models_default_space_holds_only_valid_points(plain, model):
 
 
 def test_keys_that_the_user_sets_leave_the_default_space(plain):
+    plain = with_changes(plain, {"model.name": "moment"})
     assert Plan(plain).config.tune.dimensions.keys() == {
         "model.alpha",
         "model.dim",
