@@ -17,14 +17,14 @@ from dytag_dist.data.dataset import Dataset
 from dytag_dist.models.base import NodeModel
 from dytag_dist.models.registry import model_class
 
-ROWS, SOURCES = 5000, 200
+ROWS = 5000
 
 
-def workloads(dataset: Dataset) -> dict[str, pa.Table]:
+def workloads(dataset: Dataset, sources: int) -> dict[str, pa.Table]:
     events, ids = dataset.read("events", ["src", "dst", "time"]), dataset.read("nodes", ["id"])["id"]
     src, dst, times = (column.to_numpy() for column in events.columns)
     random, rows, later = np.random.default_rng(0), min(ROWS, len(events)), times[-1:] + 1
-    askers = random.permutation(np.unique(src))[:SOURCES]
+    askers = random.permutation(np.unique(src))[:sources]
 
     def table(moments: np.ndarray, **ends: np.ndarray) -> pa.Table:
         spelled = [dataset.manifest.time.show(moment) for moment in moments.tolist()]
@@ -41,7 +41,8 @@ def _runs(bench: Bench, *models: str) -> Iterator[tuple[str, dytag.Run, dict[str
     for title, dataset, model in bench.cases(*models):
         # New weights each time, so that no earlier snapshot serves the first query.
         brief = {"train.max_steps": 3, "train.seed": secrets.randbits(31), "eval.enabled": False}
-        yield title, dytag.train(bench.config(dataset, model, brief)), workloads(Dataset.open(dataset))
+        queries = workloads(Dataset.open(dataset), 1000 if bench.large else 200)
+        yield title, dytag.train(bench.config(dataset, model, brief)), queries
 
 
 def predict(bench: Bench) -> Iterator[Row]:

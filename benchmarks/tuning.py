@@ -120,7 +120,13 @@ def search(bench: Bench) -> Iterator[Row]:
         yield from _outcome("mean of the replays", *map(statistics.mean, zip(*replays, strict=True)))
         for seed in range(3):
             place = {"tune.seed": seed, "run.dir": str(bench.folder / f"study-{name}-{seed}")}
-            yield from _outcome(f"sampler seed {seed}", *score(curves, _study(with_changes(base, place))))
+            trials = _study(with_changes(base, place))
+            yield from _outcome(f"sampler seed {seed}", *score(curves, trials))
+            for each in trials:
+                if each.train_seconds:  # known only of those that ran to their end
+                    yield Row(
+                        f"  trial {each.number}, beyond its steps", each.seconds - each.train_seconds, "s"
+                    )
 
 
 def _outcome(title: str, gap: float, share: float) -> Iterator[Row]:
