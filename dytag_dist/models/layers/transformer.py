@@ -96,7 +96,7 @@ class PreNormEncoder(nn.Module):
 
     def forward(self, tokens: Tensor, sequences: Ragged, weights: Tensor) -> Tensor:
         """The outputs' means, as `pool` takes them."""
-        pieces = []
+        pieces: list[tuple[Tensor, Tensor]] = []
         for group in zip(*map(sequences.groups, (tokens, sequences.counts.log(), weights)), strict=True):
             rows = piece_rows(tokens, 4 * group[0].shape[1] * tokens.shape[1])
             pieces += map(self._encode, *(each.split(rows) for each in group))
