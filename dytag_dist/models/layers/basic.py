@@ -29,7 +29,7 @@ class TimeEncoder(nn.Module):
 
 def _drop(values: Tensor, rate: float, filler: float) -> Tensor:
     """Sets each of the contiguous `values` to `filler`, with chance `rate`."""
-    if not values.is_cpu:
+    if not values.is_cpu or torch.compiler.is_compiling():
         return values.masked_fill_(torch.empty_like(values, dtype=torch.bool).bernoulli_(rate), filler)
     # On a CPU, a draw for each value costs as much as the products. So this draws the geometric gaps between
     # the dropped ones, in a number that all but surely reaches the end.
