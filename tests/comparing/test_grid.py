@@ -34,9 +34,10 @@ def test_an_experiment_expands_to_distinct_runs_around_its_papers_settings(path)
     assert len({entry.folder for entry in entries}) == len(
         {entry.config.model_dump_json() for entry in entries}
     )
-    if (paper := path.stem.partition("_")[0]) not in ("moment", "mpfa"):
+    if path.stem in ("narrow_link_models", "moment_pair_ablations"):  # our own
         return
     assert len(entries) == EXPERIMENTS[path.stem]
+    paper = path.stem.partition("_")[0]
     usual = Grid(load_config(str(CONFIGS / f"{paper}_paper.yaml"), ["data.path=d"])).entries()[0].config
     assert any(
         (each.model, each.train, each.data.encoder, each.data.pooling, each.data.max_tokens)
