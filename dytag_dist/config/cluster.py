@@ -6,6 +6,9 @@ from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dytag_dist.config.base import Section
 
+# Set for parallel runs: how many workers, of all of them, this machine may hold at once.
+MACHINE_WORKERS_VARIABLE = "DYTAG_MACHINE_WORKERS"
+
 
 class ClusterConfig(Section):
     workers: PositiveInt = Field(1, description="Processes that share each batch.")

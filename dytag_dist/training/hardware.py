@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from dytag_dist.config import Config
+from dytag_dist.config.cluster import MACHINE_WORKERS_VARIABLE
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.precision import has_fast_bf16
 from dytag_dist.store.world import World
@@ -85,14 +86,15 @@ class Machine:
 
 
 def host_budget(config: Config, workers: int) -> int:
-    """For a machine with so many workers."""
+    """For a run with so many workers on this machine, which parallel runs may share."""
     if config.memory.host:
         return config.memory.host
-    limits = [psutil.virtual_memory().total, (config.cluster.memory_per_worker or sys.maxsize) * workers]
+    limits = [psutil.virtual_memory().total]
     for file in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # no such file, or "max"
             limits.append(int(Path(file).read_text()))
-    return min(limits)
+    share = min(limits) * workers // max(workers, int(os.environ.get(MACHINE_WORKERS_VARIABLE, 0)))
+    return min(share, (config.cluster.memory_per_worker or sys.maxsize) * workers)
 
 
 def free_disk(config: Config) -> int:

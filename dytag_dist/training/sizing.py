@@ -85,7 +85,8 @@ class Estimate:
             return (
                 f"a machine needs {readable(self.machine_host)} of host memory "
                 f"({self._largest(not machine.gpu, 1)} a worker) and has {readable(machine.host)}; "
-                "lower train.batch_size or eval.batch_size, use more machines or raise memory.host"
+                "lower train.batch_size or eval.batch_size, use more machines, run fewer at once "
+                "or raise memory.host"
             )
         if self.machine_disk > machine.disk:
             return (

@@ -14,9 +14,10 @@ from dytag_dist.api.training import train
 from dytag_dist.cluster.embedded import EMBEDDED_FLAG
 from dytag_dist.cluster.tune.pool import run_in_parallel
 from dytag_dist.cluster.tune.slots import plan_slots
-from dytag_dist.config import to_yaml, with_changes
+from dytag_dist.config import Config, to_yaml, with_changes
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ConfigError, DataError
+from dytag_dist.training.hardware import host_budget
 from dytag_dist.tuning.folder import StudyFolder
 from tests.support.studies import study_config
 
@@ -152,6 +153,13 @@ def test_a_pool_reuses_its_process_and_outlives_failures(two_nodes, tmp_path, mo
     assert (type(ends["refuses"]), str(ends["refuses"])) == (DataError, "bad data")
     assert str(ends["greedy"]) == "out of memory"
     assert "its process died" in str(ends["killed"])
+
+
+def test_parallel_jobs_divide_their_machines_memory(two_nodes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recorder = Recorder({"only": lambda _: host_budget(Config(), 1)})
+    run_in_parallel(recorder, 9, ClusterConfig(address=two_nodes.address))
+    assert recorder.ends == {"only": host_budget(Config(), 1) // 2}  # four at once, but two on a node
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import ray
@@ -19,7 +20,7 @@ from dytag_dist.cluster.session import ray_session
 from dytag_dist.cluster.shipping import Surroundings
 from dytag_dist.cluster.tune.assignment import STARTED, Assignment, Ending, Report
 from dytag_dist.cluster.tune.runner import Runner
-from dytag_dist.cluster.tune.slots import plan_slots
+from dytag_dist.cluster.tune.slots import plan_slots, sharing_the_machine
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ClusterError, DytagError
 
@@ -115,6 +116,8 @@ class _Pool:
         if (found := self._jobs.next_job()) is None:
             return Searcher.FINISHED
         self._keys[trial], job = found
+        if self._slots > 1:
+            job = partial(sharing_the_machine, job, self._shape, self._slots * self._cluster.workers)
         resolved = {
             "cpus_per_worker": self._shape.resources["CPU"],
             "gpus_per_worker": self._shape.gpus or None,

@@ -1,6 +1,9 @@
 """How many jobs run at once, and what each of their workers reserves."""
 
 import math
+import os
+from collections.abc import Callable
+from typing import Any
 
 import ray
 
@@ -13,7 +16,7 @@ from dytag_dist.cluster.resources import (
     room_for_workers,
     worker_shape,
 )
-from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.config.cluster import MACHINE_WORKERS_VARIABLE, ClusterConfig
 from dytag_dist.errors import ConfigError
 
 SLOTS_TO_GROW_TO = 4  # on an autoscaling cluster, unless the user sets a limit
@@ -37,6 +40,14 @@ def plan_slots(
     if may_grow(config):
         room = slots if parallel or (gpus and shape.gpus) else max(room, SLOTS_TO_GROW_TO)
     return max(1, min(slots, room)), shape
+
+
+def sharing_the_machine(job: Callable[[Any], Any], shape: WorkerShape, workers: int, control: Any) -> Any:
+    """Runs `job` with its share of its machine's memory, when the jobs at once have so many `workers`."""
+    here = ray.get_runtime_context().get_node_id()
+    node = [node["Resources"] for node in live_nodes() if node["NodeID"] == here]
+    os.environ[MACHINE_WORKERS_VARIABLE] = str(min(workers, room_for_workers(node, shape.resources, "pack")))
+    return job(control)
 
 
 def _share_the_cores(
