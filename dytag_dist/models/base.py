@@ -14,6 +14,8 @@ from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.memory import StateLayout, Writes
 from dytag_dist.store.view import GraphView
 
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -46,6 +48,10 @@ class ModelSettings(Section):
     def check(self, config: Config) -> None:
         """Raises `ConfigError` if the rest of the config does not suit these settings."""
 
+    def unread(self) -> list[str]:
+        """The keys, such as `model.neighbors`, that make no difference to this model with these settings."""
+        return []
+
 
 class AttentionSettings(ModelSettings):
     heads: PositiveInt = Field(2, description="Attention heads.")
@@ -67,6 +73,15 @@ class Output:
     details: dict[str, Tensor] = field(default_factory=dict)  # [queries, ...] each, for reports
 
 
+def depends_on_batch(module: nn.Module) -> bool:
+    """Whether, in training, what it does to a row depends on the other rows that its worker has."""
+    if isinstance(module, _DROPOUTS):
+        return module.p > 0
+    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+        return module.dropout > 0
+    return isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.RReLU)
+
+
 class Model(nn.Module):
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
     static: ClassVar[bool] = False  # True if it sees the training period's graph, whatever the time asked
@@ -85,6 +100,11 @@ class Model(nn.Module):
         self.state: StateLayout | None = None  # set by a model that keeps node memory
         self.teacher: Teacher | None = None  # set by a model that learns from one
         self.independent = True  # False if a score depends on the other pairs of its batch
+
+    @property
+    def worker_invariant(self) -> bool:
+        """False if training depends on how a batch is divided among the workers, as plain dropout does."""
+        return not any(map(depends_on_batch, self.modules()))
 
     def plan(self, graph: GraphView, queries: Queries) -> Any:
         """Asks the graph for what `forward` needs. Runs ahead of the step, so it must not use weights.

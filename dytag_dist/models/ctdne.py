@@ -21,6 +21,9 @@ class CTDNESettings(ModelSettings):
     context: PositiveInt = Field(5, description="Nodes this many steps apart, or fewer, attract each other.")
     noise: PositiveInt = Field(5, description="Negative samples for each such pair.")
 
+    def unread(self) -> list[str]:
+        return ["model.neighbors", "model.dropout", "model.time_dim"]
+
 
 @dataclass(frozen=True)
 class Walks:

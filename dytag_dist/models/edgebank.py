@@ -20,6 +20,9 @@ class EdgeBankSettings(ModelSettings):
         1.0, gt=0, le=1, description="The latest share of all earlier events that counts; 1 is unlimited."
     )
 
+    def unread(self) -> list[str]:
+        return ModelSettings.dotted_keys("model.")
+
     def check(self, config: Config) -> None:
         if config.task.name != "link_prediction":
             raise ConfigError(

@@ -1,6 +1,7 @@
 """JODIE (Kumar et al., 2019): RNN memory, projected forward by the time since its last update."""
 
 import math
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,18 @@ from dytag_dist.models.memory_model import MemoryModel, MemoryPlan, MemorySettin
 from dytag_dist.store.memory import NodeRows
 
 
-class JODIE(MemoryModel):
-    Settings = MemorySettings
+class JODIESettings(MemorySettings):
+    def unread(self) -> list[str]:
+        return ["model.neighbors"]
 
-    def __init__(self, settings: MemorySettings, shape: ModelShape) -> None:
+
+class JODIE(MemoryModel):
+    Settings = JODIESettings
+    search_space: ClassVar[dict[str, Any]] = {
+        key: values for key, values in MemoryModel.search_space.items() if key != "model.neighbors"
+    }
+
+    def __init__(self, settings: JODIESettings, shape: ModelShape) -> None:
         super().__init__(settings, shape, message_vectors=1)
         self.rnn = PlainUpdate(settings.dim, self.message_width, shape.event_width)
         self.drift = nn.Parameter(torch.randn(settings.dim))

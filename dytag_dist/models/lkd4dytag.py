@@ -33,6 +33,9 @@ class LKDSettings(TGATSettings):
         folder = Path(name).expanduser()
         return str(folder.resolve()) if folder.is_dir() else name
 
+    def unread(self) -> list[str]:
+        return [] if self.distillation else ["model.teacher", "model.teacher_neighbors", "model.teacher_dim"]
+
 
 class HadamardDecoder(PairDecoder):
     """An edge is the element-wise product of its ends."""

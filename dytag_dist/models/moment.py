@@ -47,6 +47,18 @@ class MoMentSettings(AttentionSettings):
             raise ValueError(f"model.token_dim must be a multiple of model.heads ({self.heads})")
         return self
 
+    def unread(self) -> list[str]:
+        either, both = self.temporal or self.textual, self.temporal and self.textual
+        is_read = {
+            "token_dim": either,
+            "alpha": (both and self.align_distributions) or (either and self.align_instances),
+            "time_window": self.temporal,
+            "align_distributions": both and self.alpha > 0,
+            "align_instances": either and self.alpha > 0,
+            "batch_attention": either,
+        }
+        return [f"model.{name}" for name, read in is_read.items() if not read]
+
     def check(self, config: Config) -> None:
         if self.batch_attention and (config.protocol != "published" or config.cluster.workers > 1):
             raise ConfigError(

@@ -35,6 +35,11 @@ class MoMentPairSettings(MoMentSettings):
     likeness: bool = Field(True, description="Use the likeness of the texts around the two ends.")
     partner_attention: bool = Field(True, description="Attend over each end's partners.")
 
+    def unread(self) -> list[str]:
+        if self.modalities:
+            return super().unread()
+        return [f"model.{name}" for name in MoMentSettings.model_fields if name not in ("dim", "dropout")]
+
 
 @dataclass(frozen=True)
 class MoMentPairPlan:

@@ -35,6 +35,10 @@ class MPFASettings(MemorySettings, AttentionSettings):
             raise ValueError("MPFA needs model.evolving or model.raw")
         return self
 
+    def unread(self) -> list[str]:
+        is_read = {"heads": self.evolving, "feedback_dim": self.raw, "aggregation": self.dynamic_update}
+        return [f"model.{name}" for name, read in is_read.items() if not read]
+
 
 class RawPerspective(nn.Module):
     """Feedback attention over the records of a node's events."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dytag_dist.config.training import TaskConfig
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.queries import Queries
-from dytag_dist.models.base import Model, ModelShape, Output
+from dytag_dist.models.base import Model, ModelShape, Output, depends_on_batch
 from dytag_dist.models.layers.basic import Dropout, two_layers
 from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.view import GraphView
@@ -59,6 +59,10 @@ class NodeClassifier(Model):
         return {
             f"encoder.{name}": value for name, value in encoder.items() if not name.startswith("decoder.")
         }
+
+    @property
+    def worker_invariant(self) -> bool:
+        return not any(map(depends_on_batch, self.head.modules()))  # the encoder never drops anything
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

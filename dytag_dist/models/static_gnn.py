@@ -16,6 +16,9 @@ from dytag_dist.store.view import GraphView
 class StaticSettings(ModelSettings):
     layers: PositiveInt = Field(2, description="Hops.")
 
+    def unread(self) -> list[str]:
+        return ["model.time_dim"]
+
 
 @dataclass(frozen=True)
 class Hop:
