@@ -37,10 +37,11 @@ def import_dataset(
     source_columns: Sequence[str] = (),
     append: bool = False,
     skip_incomplete: bool = False,
+    keep_stray_times: bool = False,
     columns: Sequence[str] = (),
-    encoding: str = "utf-8",
+    encoding: str | None = None,
     delimiter: str | None = None,
-    quotes: bool = True,
+    quotes: bool | None = None,
     decimal: Literal[".", ","] | None = None,
     time_format: str | None = None,
     day_first: bool | None = None,
@@ -64,9 +65,10 @@ def import_dataset(
             bipartite graph.
         append: Add later events as the dataset's next version.
         skip_incomplete: Leave out rows that lack an end or a time, in place of failing.
+        keep_stray_times: Accept times that lie far from all others, as placeholders do.
         columns: The column names of a file that has no header.
-        encoding, delimiter, quotes, decimal: How a text file is written.
-        time_format: A strptime pattern, or "number" for counters that look like dates.
+        encoding, delimiter, quotes, decimal: How a text file is written. Appends remember these.
+        time_format: A strptime pattern, "excel" for serial dates, or "number" for counters like either.
         day_first: How to read 01/02/2024, where no row settles it.
 
     Returns:
@@ -87,6 +89,7 @@ def import_dataset(
         _node_file("--source-nodes", source_nodes, source_id, source_text, source_features, source_columns),
         skip_incomplete,
         append,
+        keep_stray_times,
     )
     return run_import(request, dataset)
 

@@ -6,6 +6,9 @@ Each command's module has `add_arguments(parser)` and `run(args)`, and is import
 import argparse
 import importlib
 import logging
+import os
+import select
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -50,7 +53,29 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            print(end="", flush=True)
+    except BrokenPipeError:
+        unread = _outputs_with_no_reader()
+        if not unread:
+            raise
+        for descriptor in unread:  # Python flushes them again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        return 128 + signal.SIGPIPE
+
+
+def _outputs_with_no_reader() -> list[int]:
+    """As after `| head`. Any other broken pipe is a failure, and must be shown."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLERR | select.POLLHUP)
+    return [descriptor for descriptor, _ in outputs.poll(0)]
+
+
+def _run(words: list[str]) -> int:
     parser = Parser(prog="dytag", description="Train on dynamic text-attributed graphs.")
     commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():

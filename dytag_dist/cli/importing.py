@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DATASET", help="the folder or URL to write")
     parser.add_argument("--append", action="store_true", help="add later events to an existing dataset")
     parser.add_argument("--skip-incomplete", action="store_true", help="leave out rows with no end or time")
+    parser.add_argument("--keep-stray-times", action="store_true", help="accept times far from all others")
     _add_event_arguments(parser)
     _add_node_arguments(parser, "--nodes", "--node", "nodes (with --bipartite, the destinations)")
     _add_node_arguments(parser, "--source-nodes", "--source", "the sources of a bipartite graph")
@@ -56,13 +57,15 @@ def _add_node_arguments(parser: argparse.ArgumentParser, file: str, prefix: str,
 
 
 def add_spelling_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("how the files are written, where they do not show it")
+    group = parser.add_argument_group(
+        "how the files are written, where neither they nor the dataset's earlier files show it"
+    )
     group.add_argument("--columns", **_HEADERLESS)
-    group.add_argument("--encoding", default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
+    group.add_argument("--encoding", help="such as cp1252, for text that is not UTF-8")
     group.add_argument("--delimiter", type=lambda text: text.replace("\\t", "\t"), metavar="CHAR")
-    group.add_argument("--no-quotes", dest="quotes", action="store_false", help='" is an ordinary character')
+    group.add_argument("--quotes", action=argparse.BooleanOptionalAction, help='whether " encloses fields')
     group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
-    group.add_argument("--time-format", metavar="PATTERN", help="a strptime pattern, or `number`")
+    group.add_argument("--time-format", metavar="PATTERN", help="a strptime pattern, `excel` or `number`")
     order = group.add_mutually_exclusive_group()
     order.add_argument("--day-first", action="store_const", const=True, help="01/02/2024 is in February")
     order.add_argument(

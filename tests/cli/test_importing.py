@@ -1,5 +1,8 @@
 import json
+import os
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -59,3 +62,40 @@ def test_real_data_gives_the_published_counts(real_data, tmp_path, capsys, monke
     assert main(["import", source, str(tmp_path), *shlex.split(options)]) == 0
     found = info(capsys, tmp_path)
     assert tuple(found[key] for key in ("events", "nodes", "timestamps", "classes")) == counts
+
+
+@pytest.fixture
+def command(tmp_path):
+    """An import in a process of its own, with `scratch` as its TMPDIR."""
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "events.csv").write_text("src,dst,time\n" + "a,b,1\n" * 1000)
+
+    def start(before="", **options):
+        code = f"import os, sys\n{before}\nfrom dytag_dist.cli import main\nsys.exit(main())"
+        words = [sys.executable, "-c", code, "import", tmp_path / "events.csv", tmp_path / "dataset"]
+        environment = os.environ | {"TMPDIR": str(tmp_path / "scratch")}
+        return subprocess.run(
+            words, env=environment, stderr=subprocess.PIPE, text=True, timeout=120, **options
+        )
+
+    return start
+
+
+def test_a_killed_import_leaves_no_scratch_files(command, tmp_path):
+    kill = "from dytag_dist.data.writer import DatasetWriter as W; W.add = lambda *_: os.kill(os.getpid(), 9)"
+    assert command(kill).returncode == -9
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+def test_no_room_for_scratch_files_is_not_blamed_on_the_input(command, tmp_path):
+    done = command("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))")
+    assert done.stderr.startswith(f"error: no room to work in {tmp_path / 'scratch'} (TMPDIR")
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback(command, tmp_path, capsys):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = command(stdout=writing)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, "")
+    assert info(capsys, tmp_path / "dataset")["events"] == 1000

@@ -18,8 +18,7 @@ def with_earlier_columns(request: ImportRequest, base: Manifest) -> ImportReques
     last = base.history[-1]
     if any(vars(request.columns).values()) or "columns" not in last:
         return request
-    spelling = replace(request.spelling, columns=request.spelling.columns or last["headerless"])
-    return replace(request, columns=EventColumns(**last["columns"]), spelling=spelling)
+    return replace(request, columns=EventColumns(**last["columns"]))
 
 
 def events_digest(space: Workspace) -> str:

@@ -31,7 +31,7 @@ class ArrowPart(Part):
     def kind(self, column: Column) -> Kind:
         kind = self.field_type(column.index)
         if not pa.types.is_nested(kind):
-            return "json" if column.path else "text"
+            return "json" if column.path else "number" if _has_point(kind) else "text"
         is_numbers = hasattr(kind, "value_type") and pa.types.is_floating(kind.value_type)
         return "numbers" if is_numbers and not column.path else "json"
 
@@ -105,6 +105,10 @@ class FramePart(ArrowPart):
             except (pa.ArrowException, OverflowError):  # mixed types, or whole numbers beyond 64 bits
                 self._arrays[index] = pa.array(series.map(str, na_action="ignore"), from_pandas=True)
         return self._arrays[index]
+
+
+def _has_point(kind: pa.DataType) -> bool:
+    return pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
 def _readable(array: pa.Array) -> pa.Array:

@@ -10,6 +10,8 @@ from dytag_dist.data.importing.workspace import SEVERAL, literal
 Role = Literal["id", "time", "label", "text", "features"]
 
 NO_VALUE = ("NA", "N/A", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "None")  # among times or numbers
+_NUMBERS = """CASE WHEN prefix(s, '[') THEN coalesce(TRY_CAST(s AS FLOAT[]), [NULL])
+    ELSE [coalesce(TRY_CAST(s AS FLOAT), CASE lower(s) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END)] END"""
 
 
 class Cell(NamedTuple):
@@ -45,7 +47,8 @@ def value(role: Role, cells: Sequence[Cell], decimal_mark: str | None) -> str:
         return f"nullif(concat_ws(chr(10), {', '.join(cell.tidy for cell in cells)}), '')"
     text = cells[0].tidy
     if role == "time":
-        return f"CASE WHEN {text} NOT IN {NO_VALUE} THEN {_with_point(text, decimal_mark)} END"
+        number = _with_point(text, decimal_mark, cells[0].kind, cells[0].raw)
+        return f"CASE WHEN {text} NOT IN {NO_VALUE} THEN {number} END"
     if role == "label":  # 4, 4.0 and 4,0 are one class, as are TRUE and true
         return rf"""CASE WHEN regexp_full_match({text}, '-?\d+[.,]\d\d?')
             THEN regexp_replace(replace({text}, ',', '.'), '\.0+$', '')
@@ -57,7 +60,7 @@ def _id(cell: Cell) -> str:
     raw, text = cell.raw, cell.tidy
     if cell.kind == "numbers":
         return f"CASE WHEN len({raw}) > 0 THEN {literal(SEVERAL)} END"
-    if cell.kind == "text":
+    if cell.kind != "json":
         return text
     # The number 7.0 is node 7, though the text "7.0" is not. A longer one was rounded, and is spelled so.
     return rf"""CASE WHEN regexp_full_match({raw}::VARCHAR, '-?\d{{1,15}}\.0') THEN {text}[:-3]
@@ -81,26 +84,23 @@ def _features(cells: Sequence[Cell], decimal_mark: str | None) -> str:
 
     Cells share one lambda: an expression for each of 768 columns takes half a minute to plan.
     """
-    numbers = f"""CASE WHEN prefix(s, '[') THEN coalesce(TRY_CAST(s AS FLOAT[]), [NULL])
-        ELSE [coalesce(TRY_CAST({_with_point("s", decimal_mark)} AS FLOAT),
-            CASE lower(s) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END)] END"""
-    convert = {
-        "numbers": "list_transform([{}], lambda given: coalesce(given, [NULL]))",
-        "json": "list_transform(list_transform([{}], lambda j: (j ->> '$')), lambda s: NUMBERS)",
-        "text": "list_transform([{}], lambda s: NUMBERS)",
-    }
-    runs = [
-        convert[kind].format(", ".join(cell.raw for cell in run)).replace("NUMBERS", numbers)
-        for kind, run in itertools.groupby(cells, lambda cell: cell.kind)
-    ]
+    runs = []
+    for kind, run in itertools.groupby(cells, lambda cell: cell.kind):
+        values = f"[{', '.join(cell.raw for cell in run)}]"
+        if kind == "numbers":
+            runs.append(f"list_transform({values}, lambda given: coalesce(given, [NULL]))")
+            continue
+        text = _with_point("(v ->> '$')" if kind == "json" else "v", decimal_mark, kind, "v")
+        runs.append(f"list_transform(list_transform({values}, lambda v: {text}), lambda s: {_NUMBERS})")
     return f"flatten({' || '.join(runs)})"
 
 
-def _with_point(text: str, mark: str | None) -> str:
-    """Numbers with a decimal point and no grouping. Anything else stays as it is."""
-    if mark is None:
+def _with_point(text: str, mark: str | None, kind: Kind, raw: str) -> str:
+    """Numbers in text get a decimal point and no grouping. Anything else stays as it is."""
+    if mark is None or kind == "number":
         return text
     group = "," if mark == "." else "."
     pattern = rf" *[-+]?(\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+)([{mark}]\d+)?([eE][-+]?\d+)? *"
-    return f"""CASE WHEN regexp_full_match({text}, '{pattern}')
+    is_text = f"prefix({raw}::VARCHAR, chr(34))" if kind == "json" else "true"
+    return f"""CASE WHEN {is_text} AND regexp_full_match({text}, '{pattern}')
         THEN replace(replace({text}, '{group}', ''), ',', '.') ELSE {text} END"""

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,14 +11,16 @@ from typing import Any, NamedTuple
 import duckdb
 import pyarrow as pa
 
-from dytag_dist.data.importing.options import MAX_ROW_BYTES, MAX_TITLE_LINES, Spelling
+from dytag_dist.data.importing.options import MAX_ROW_BYTES, MAX_TITLE_LINES
 from dytag_dist.data.importing.part import Column, Kind, Part, cut, plain
+from dytag_dist.data.importing.spellings import Hints
 from dytag_dist.data.importing.workspace import Workspace, literal
 from dytag_dist.errors import DataError
 
 DELIMITERS = (",", "\t", ";", "|", " ")
 FEATURE_LIST = "comma_separated_list_of_features"  # JODIE's one name for all the remaining columns
 _MAX_REJECTS = 100_000
+_UNRECORDED = ", and the dataset does not record how its first files were read"
 _QUOTE_ADVICE = 'a quote inside a quoted field is written ""; if the file never quotes, pass --no-quotes'
 
 
@@ -33,20 +34,25 @@ class CsvPart(Part):
     has_nested_fields = False
 
     def __init__(
-        self, space: Workspace, label: str, path: Path, spelling: Spelling, expected: Collection[str]
+        self, space: Workspace, label: str, path: Path, hints: Hints, expected: Collection[str]
     ) -> None:
         """The header is the row that holds most of the `expected` names."""
         csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_BYTES))
-        self._path, self._spelling, self.label = path, spelling, label
+        self._path, self.label = path, label
         with path.open(encoding="utf-8", newline="\n") as file:
             self._head = list(itertools.islice(iter(lambda: file.readline(1 << 20), ""), MAX_TITLE_LINES + 2))
-        top = self._first_row() if spelling.columns else self._header({plain(name) for name in expected})
+        given, earlier = hints.given, hints.earlier
+        self._delimiters = [given.delimiter] if given.delimiter else [earlier.delimiter or ",", *DELIMITERS]
+        top, names = self._top(hints, {plain(name) for name in expected})
         self._delimiter = top.delimiter
-        self._is_recognised = bool(spelling.columns or set(map(plain, expected)) & set(map(plain, top.cells)))
-        names = list(spelling.columns) or [cell.strip() for cell in top.cells]
         has_header = [plain(cell) for cell in top.cells[: len(names)]] == [plain(name) for name in names]
         self._first_line = top.line + has_header * (1 + sum(cell.count("\n") for cell in top.cells))
         super().__init__(space, label, self._fitted(names))
+        self.shown = {"delimiter": top.delimiter, "columns": [] if has_header else names}
+        has_quoted_header = has_header and self._head[top.line].startswith('"')
+        self._quotes_unsettled = given.quotes is None and earlier.quotes is None and not has_quoted_header
+        if hints.unrecorded and self._quotes_unsettled:
+            self._refuse_unclear_quotes()
         self._blank_top()
 
     def kind(self, column: Column) -> Kind:
@@ -68,15 +74,16 @@ class CsvPart(Part):
             for piece in self.space.stream(select(relation)):
                 rows += len(piece)
                 yield piece
-        if self._delimiter == "\t" and self._spelling.quotes:
+        if self._quotes_unsettled:
             self._refuse_swallowed_rows(rows)
 
     def place(self, row: int) -> str:
         read = (line for line, cells in self._records() if len(cells) >= len(self.names))
         return f"line {next(itertools.islice(read, row, None), '?')}"
 
-    def decimal_mark(self, columns: Sequence[Column]) -> str | None:
-        if self._delimiter == "," or not columns:
+    def decimal_mark(self, columns: Sequence[Column], hints: Hints) -> str | None:
+        earlier = hints.earlier
+        if not columns or (self._delimiter == "," and not earlier.decimal and not hints.unrecorded):
             return None
         values = ", ".join(f"f{column.index}" for column in columns)
         with self._checked():
@@ -87,22 +94,62 @@ class CsvPart(Part):
                 FROM (SELECT v, regexp_full_match(v, '[-+]?[1-9]\d{{0,2}}[.,]\d{{3}}') AS grouped
                     FROM (SELECT trimmed(v) AS v FROM (SELECT unnest([{values}]) AS v FROM {self._scan()}))
                     WHERE regexp_matches(v, '[.,]'))""")
-        if unclear and not comma and not point and self._delimiter == ";":
+        if comma or point:
+            if comma and point:
+                return None
+            self.shown["decimal"] = "," if comma else "."
+            return str(self.shown["decimal"])
+        if earlier.decimal and earlier.delimiter in (None, self._delimiter):
+            return earlier.decimal
+        if unclear and (self._delimiter == ";" or earlier.decimal == "," or hints.unrecorded):
             raise DataError(
-                f"{self.label}: the point in {unclear!r} may mark decimals or thousands; "
-                "pass --decimal . or --decimal ,"
+                f"{self.label}: the point in {unclear!r} may mark decimals or thousands"
+                f"{_UNRECORDED * hints.unrecorded}; pass --decimal . or --decimal ,"
             )
-        return None if bool(comma) == bool(point) else "," if comma else "."
+        return None
+
+    def _top(self, hints: Hints, expected: set[str]) -> tuple[_Row, list[str]]:
+        """The header, or the first row of a file that has none, and the columns' names."""
+        given, earlier = hints.given, hints.earlier
+        self._quotes, self._is_recognised = given.quotes is not False, True
+        header = None if given.columns else self._header(expected)
+        known = expected.intersection(map(plain, header.cells)) if header else set()
+        if header and earlier.columns and (len(known) < 2 or any(map(_is_number, header.cells))):
+            header = None
+        # A file that quotes its header quotes its rows too, however the earlier ones were written.
+        if given.quotes is None and earlier.quotes is False:
+            self._quotes = bool(header and '"' in self._head[header.line])
+        if header:
+            self._is_recognised = bool(known)
+            return header, [cell.strip() for cell in header.cells]
+        names = list(given.columns or earlier.columns)
+        return self._first_row(len(names)), names
+
+    def _refuse_unclear_quotes(self) -> None:
+        """Where a field starts with a quote, and every line is a whole row also without quoting."""
+        first = None
+        with self._path.open(encoding="utf-8", newline="\n") as file:
+            for number, line in itertools.islice(enumerate(file, 1), self._first_line, None):
+                cells = line.split(self._delimiter)
+                if line.strip() and len(cells) != len(self.names):
+                    return
+                if not first and any(cell.startswith('"') for cell in cells):
+                    first = number
+        if first:
+            raise DataError(
+                f"{self.label}, line {first}: the quote may enclose a field or be part of it{_UNRECORDED}; "
+                "pass --quotes or --no-quotes"
+            )
 
     def _reader(self, lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
-        quoting: Any = csv.QUOTE_MINIMAL if self._spelling.quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self._quotes else csv.QUOTE_NONE
         return csv.reader(
             lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != " ", strict=strict
         )
 
     def _candidates(self) -> Iterator[_Row]:
         for line in range(min(len(self._head), MAX_TITLE_LINES + 1)):
-            for delimiter in [self._spelling.delimiter] if self._spelling.delimiter else DELIMITERS:
+            for delimiter in self._delimiters:
                 yield _Row(line, delimiter, next(self._reader(self._head[line : line + 20], delimiter), []))
 
     def _header(self, expected: set[str]) -> _Row:
@@ -128,9 +175,8 @@ class CsvPart(Part):
             )
         return header
 
-    def _first_row(self) -> _Row:
+    def _first_row(self, width: int) -> _Row:
         """Of a file with no header. Only comments and one-cell titles may stand above it."""
-        width = len(self._spelling.columns)
         for line, same_line in itertools.groupby(self._candidates(), lambda row: row.line):
             rows = list(same_line)
             if re.match(r"[#%](\s|$)", self._head[line]):
@@ -171,7 +217,7 @@ class CsvPart(Part):
 
     def _scan(self) -> str:
         types = ", ".join(f"f{index}: 'VARCHAR'" for index in range(len(self.names)))
-        quote = literal('"' if self._spelling.quotes else "")
+        quote = literal('"' if self._quotes else "")
         return rf"""read_csv({literal(self._path)}, auto_detect = false, header = false,
             columns = {{{types}}},
             delim = {literal(self._delimiter)}, quote = {quote}, escape = {quote}, new_line = '\n',
@@ -200,16 +246,18 @@ class CsvPart(Part):
             raise self._misfit(cause)
 
     def _refuse_swallowed_rows(self, rows: int) -> None:
-        """Many tab-separated files never quote. One text's opening quote then runs on to another's last."""
-        tabs = len(self.names) - 1
+        """Many files never quote. One text's opening quote then runs on to another's last."""
+        mark, marks, count = self._delimiter.encode(), len(self.names) - 1, 0
         with self._path.open("rb") as file:
-            lines = itertools.islice(file, self._first_line, None)
-            counts = Counter(line.count(b"\t") for line in lines if line != b"\n")
-        if tabs and counts.keys() == {tabs} and counts[tabs] > rows:
+            for text in itertools.islice(file, self._first_line, None):
+                if text != b"\n" and text.count(mark) != marks:
+                    return
+                count += text != b"\n"
+        if marks and count > rows:
             line = next(line for line, cells in self._records() if any("\n" in cell for cell in cells))
             raise DataError(
                 f"{self.label}, line {line}: a quote runs on over lines that look like rows of their own; "
-                "if the file never quotes, pass --no-quotes"
+                "if the file never quotes, pass --no-quotes, and if it does, --quotes"
             )
 
     def _misfit(self, cause: str) -> DataError:

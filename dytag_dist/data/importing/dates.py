@@ -85,6 +85,9 @@ def fits_some_row(staged: Staged, pattern: str) -> bool:
 
 
 def _parsed(pattern: str) -> str:
+    if pattern == "excel":  # days, which Excel keeps to the millisecond and miscounts before March 1900
+        return """CASE WHEN TRY_CAST(time AS DOUBLE) BETWEEN 61 AND 2958466
+            THEN TIMESTAMP '1899-12-30' + to_milliseconds(round(time::DOUBLE * 86400000)) END"""
     return f"try_strptime(time, {literal(pattern)})::TIMESTAMP"
 
 

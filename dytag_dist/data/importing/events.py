@@ -6,6 +6,7 @@ from dytag_dist.data.importing import presets
 from dytag_dist.data.importing.options import EventColumns, ImportRequest
 from dytag_dist.data.importing.presets import Preset
 from dytag_dist.data.importing.sources import open_parts
+from dytag_dist.data.importing.spellings import SpellingHistory
 from dytag_dist.data.importing.spool import Spool
 from dytag_dist.data.importing.staging import Field, Staged, expected_names, stage
 from dytag_dist.data.importing.workspace import Workspace
@@ -14,19 +15,22 @@ from dytag_dist.errors import DataError
 _IS_COMPLETE = "src IS NOT NULL AND dst IS NOT NULL AND time IS NOT NULL"
 
 
-def stage_events(space: Workspace, request: ImportRequest) -> tuple[Staged, Preset]:
+def stage_events(space: Workspace, request: ImportRequest, history: SpellingHistory) -> tuple[Staged, Preset]:
+    hints = history.hints("events", request.spelling)
     request = presets.events_source(request)
     expected = expected_names(_fields(request.columns, None))
     if not (request.columns.src and request.columns.dst and request.columns.time):
         expected.update(presets.HEADER_NAMES)
-    parts = open_parts(space, request.source, request.spelling, expected)
+    parts = open_parts(space, request.source, hints, expected)
     preset = presets.recognise(request, parts[0])
     fields = _fields(presets.with_preset(request.columns, preset), preset.key)
     src, dst = (fields[key].columns(parts[0]) for key in ("src", "dst"))
     if src == dst:
         raise DataError(f"--src and --dst both name the column {src[0].name!r}")
     spool = Spool(space.scratch_file()) if request.columns.text else None
-    return stage(space, "events", parts, fields, request.spelling, spool), preset
+    events = stage(space, "events", parts, fields, hints, spool)
+    history.note("events", events.spelling(request.spelling))
+    return events, preset
 
 
 def drop_incomplete(events: Staged, allowed: bool) -> int:
@@ -47,14 +51,16 @@ def drop_incomplete(events: Staged, allowed: bool) -> int:
     return incomplete
 
 
-def stage_relations(space: Workspace, request: ImportRequest, preset: Preset) -> Staged | None:
+def stage_relations(
+    space: Workspace, request: ImportRequest, preset: Preset, history: SpellingHistory
+) -> Staged | None:
     """DTGB's event texts, which events refer to by key."""
     if not preset.relations or request.columns.text:
         return None
     fields = {"id": Field("id", ["i"]), "text": Field("text", ["text"])}
-    spelling = replace(request.spelling, columns=())
-    parts = open_parts(space, preset.relations.url, spelling, expected_names(fields))
-    relations = stage(space, "relations", parts, fields, spelling)
+    hints = history.hints("relations", replace(request.spelling, columns=()))
+    parts = open_parts(space, preset.relations.url, hints, expected_names(fields))
+    relations = stage(space, "relations", parts, fields, hints)
     refuse_conflicts(relations, "text_key")
     return relations
 

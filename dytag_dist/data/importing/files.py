@@ -6,17 +6,17 @@ import gzip
 import io
 import lzma
 import re
-import shutil
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
 
 from dytag_dist.data.importing.options import MAX_ROW_BYTES
+from dytag_dist.data.importing.spellings import Hints
 from dytag_dist.errors import DataError
 from dytag_dist.storage import Location
 
@@ -25,6 +25,13 @@ _NOT_DATA = re.compile(
     re.IGNORECASE,
 )
 _CHUNK = 1 << 20
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def is_folder(location: Location) -> bool:
@@ -90,31 +97,51 @@ def is_parquet(file: Location) -> bool:
         return raw.read(5) == b"PAR1\x15" or suffix(file) == ".parquet"
 
 
-def copy_text(file: Location, encoding: str, target: Path) -> None:
+def copy_text(file: Location, hints: Hints, target: Path) -> None:
     """Leaves plain UTF-8 with LF line ends, the one form that the readers then deal with."""
+    with _decompressed(file) as raw:
+        start = raw.read(_CHUNK)
+    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+    named, earlier = marked or hints.given.encoding, hints.earlier.encoding
+    # Text in another encoding is hardly ever valid UTF-8, unless it has NULs or escapes as UTF-16 and JIS do.
+    if earlier and not named and not re.search(rb"[\0\x1b]", start):
+        with suppress(DataError):
+            return _write(_as_utf8(file, "utf-8"), target)
+    return _write(_as_utf8(file, named or earlier or "utf-8"), target)
+
+
+def _as_utf8(file: Location, encoding: str) -> Iterator[bytes]:
     try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        with _decompressed(file) as raw, target.open("w", encoding="utf-8", newline="") as copy:
-            text, open_line = io.TextIOWrapper(raw, encoding=codec), 0
+        with _decompressed(file) as raw:
+            text, open_line = io.TextIOWrapper(raw, encoding=encoding), 0
             chunk = text.read(_CHUNK).removeprefix("\ufeff")
             is_json_array = re.match(r"\s*\[\s*\{", chunk)  # often one line, however many rows
             while chunk:
                 open_line = len(chunk) - chunk.rfind("\n") + (0 if "\n" in chunk else open_line)
                 if open_line > MAX_ROW_BYTES and not is_json_array:
                     raise DataError(f"{file} has a row over the limit of {MAX_ROW_BYTES >> 20} MiB")
-                copy.write(chunk)
+                yield chunk.encode()
                 chunk = text.read(_CHUNK)
     except LookupError:
         raise DataError(f"unknown encoding {encoding!r}; examples are cp1252, latin-1 and utf-16") from None
     except UnicodeError:
         raise DataError(
-            f"{file} is not {encoding} text; name its encoding, as in --encoding cp1252 or --encoding utf-16"
+            f"{file} is not {encoding} text; name its encoding, as in --encoding cp1252"
         ) from None
 
 
 def local_copy(file: Location, target: Path) -> Path:
+    def chunks() -> Iterator[bytes]:
+        with file.open() as remote:
+            yield from iter(lambda: remote.read(_CHUNK), b"")
+
     if file.is_local:
         return Path(file.url)
-    with file.open() as remote, target.open("wb") as copy:
-        shutil.copyfileobj(remote, copy)
+    _write(chunks(), target)
     return target
+
+
+def _write(chunks: Iterator[bytes], target: Path) -> None:
+    """Apart from the reading, so that a full scratch disk is not blamed on the input."""
+    with target.open("wb") as copy:
+        copy.writelines(chunks)

@@ -21,7 +21,9 @@ from dytag_dist.data.importing.npy import IndexedArray
 from dytag_dist.data.importing.options import ImportRequest
 from dytag_dist.data.importing.output import Output
 from dytag_dist.data.importing.presets import Preset
+from dytag_dist.data.importing.spellings import SpellingHistory
 from dytag_dist.data.importing.staging import Staged
+from dytag_dist.data.importing.strays import refuse_stray_times
 from dytag_dist.data.importing.times import read_times, refuse_other_unit
 from dytag_dist.data.importing.workspace import Workspace, workspace
 from dytag_dist.data.manifest import Layout, Manifest, TimeFormat
@@ -68,20 +70,26 @@ def _import(
     space: Workspace, request: ImportRequest, location: Location, base: Dataset | None
 ) -> ImportResult:
     old = base.manifest if base else None
-    events, preset = stage_events(space, request)
+    history = SpellingHistory(old)
+    events, preset = stage_events(space, request, history)
     skipped = drop_incomplete(events, request.skip_incomplete)
     load_known_nodes(space, base)
     events.restore_whole_ids(["src", "dst", "key"] if preset.key else ["src", "dst"], KNOWN_IDS)
     time = read_times(events, request.spelling, old.time if old else None)
-    relations = stage_relations(space, request, preset)
+    relations = stage_relations(space, request, preset, history)
     sort_events(space, has_relations=relations is not None)
     digest = appending.events_digest(space)
     if old:
         refuse_other_unit(events, old)
         appending.check_continues(events, digest, old)
+    if not request.keep_stray_times:
+        refuse_stray_times(events, time, old, is_counter=request.spelling.time_format == "number")
 
     sets = choose_node_sets(events, request, preset, base)
-    widths = {"event": events.feature_width(), "node": describe_nodes(space, request, preset, sets, base)}
+    widths = {
+        "event": events.feature_width(),
+        "node": describe_nodes(space, request, preset, sets, base, history),
+    }
     arrays = _open_arrays(space, preset, widths, old)
     layout = _layout(time, sets, widths, arrays, preset, old)
     if old:
@@ -99,7 +107,7 @@ def _import(
         )
         output.write(event_texts=relations or events)
         return ImportResult(
-            writer.commit(classes, _record(request, events, preset, digest, summary)), summary
+            writer.commit(classes, _record(request, events, preset, digest, summary, history)), summary
         )
 
 
@@ -141,12 +149,11 @@ def _layout(
 
 
 def _summarise(events: Staged, sets: NodeSets, skipped: int) -> ImportSummary:
-    space, part = events.space, events.parts[0]
+    space = events.space
     count, loops, with_text = space.first(
         "SELECT count(*), count(*) FILTER (src = dst), count(text_key) FROM ordered"
     )
     nodes, nodes_with_text = space.first("SELECT count(*), count(text_key) FROM new_nodes")
-    used = {column.index for field in events.fields.values() for column in field.columns(part)}
     return ImportSummary(
         events=count,
         nodes=nodes,
@@ -157,7 +164,7 @@ def _summarise(events: Staged, sets: NodeSets, skipped: int) -> ImportSummary:
         skipped=skipped,
         events_with_text=with_text,
         nodes_with_text=nodes_with_text,
-        unused_columns=[name for index, name in enumerate(part.names) if name and index not in used],
+        unused_columns=events.unused_columns(),
     )
 
 
@@ -178,14 +185,19 @@ def _warn_of_surprises(space: Workspace, summary: ImportSummary, base: Dataset) 
 
 
 def _record(
-    request: ImportRequest, events: Staged, preset: Preset, digest: str, summary: ImportSummary
+    request: ImportRequest,
+    events: Staged,
+    preset: Preset,
+    digest: str,
+    summary: ImportSummary,
+    history: SpellingHistory,
 ) -> dict[str, Any]:
     return {
         "command": "import",
         "layout": preset.name,
         "files": [part.label.rpartition("/")[2] for part in events.parts[:100]],
         "columns": asdict(request.columns),
-        "headerless": list(request.spelling.columns),
+        "spellings": history.records,
         "found": {key: events.fields[key].columns(events.parts[0])[0].name for key in ("src", "dst", "time")},
         "digest": digest,
         "summary": asdict(summary),

@@ -7,6 +7,7 @@ from dytag_dist.data.importing.events import refuse_conflicts
 from dytag_dist.data.importing.options import ImportRequest, NodeFile
 from dytag_dist.data.importing.presets import Preset
 from dytag_dist.data.importing.sources import open_parts
+from dytag_dist.data.importing.spellings import SpellingHistory
 from dytag_dist.data.importing.staging import Field, Staged, expected_names, stage
 from dytag_dist.data.importing.workspace import Workspace
 from dytag_dist.data.manifest import DESTINATION_SIDE, SOURCE_SIDE
@@ -69,7 +70,12 @@ def _infer(events: Staged) -> NodeSets:
 
 
 def describe_nodes(
-    space: Workspace, request: ImportRequest, preset: Preset, sets: NodeSets, base: Dataset | None
+    space: Workspace,
+    request: ImportRequest,
+    preset: Preset,
+    sets: NodeSets,
+    base: Dataset | None,
+    history: SpellingHistory,
 ) -> int:
     """Makes `described`, a row for each node that a file lists, and returns the features' width."""
     space.run("""CREATE TABLE described
@@ -80,7 +86,7 @@ def describe_nodes(
     widths = set()
     for side, file in sides.items():
         if file:
-            staged = _stage_node_file(space, file, side, request)
+            staged = _stage_node_file(space, file, side, request, history)
             widths.add(staged.feature_width())
             _require_a_match(staged, side, sets, is_append=base is not None)
             space.run(f"""INSERT INTO described SELECT {sets.scope(side)}, id, text, text_key, features
@@ -97,16 +103,20 @@ def describe_nodes(
     return max(widths, default=0)
 
 
-def _stage_node_file(space: Workspace, file: NodeFile, side: int, request: ImportRequest) -> Staged:
+def _stage_node_file(
+    space: Workspace, file: NodeFile, side: int, request: ImportRequest, history: SpellingHistory
+) -> Staged:
     option = "--source" if side == SOURCE_SIDE else "--node"
     fields = {
         "id": Field.required("id", "id", file.id, f"{option}-id"),
         "text": Field("text", file.text, ["text"], None if file.features else f"{option}-text"),
         "features": Field("features", file.features),
     }
-    spelling = replace(request.spelling, columns=file.columns, delimiter=None)
-    parts = open_parts(space, file.source, spelling, expected_names(fields))
-    staged = stage(space, f"listed_{side}", parts, fields, spelling)
+    kind = "source_nodes" if side == SOURCE_SIDE else "nodes"
+    hints = history.hints(kind, replace(request.spelling, columns=file.columns, delimiter=None))
+    parts = open_parts(space, file.source, hints, expected_names(fields))
+    staged = stage(space, f"listed_{side}", parts, fields, hints)
+    history.note(kind, staged.spelling(hints.given))
     if not request.skip_incomplete:
         staged.refuse("id", "id IS NULL", "no value; fill it in, or pass --skip-incomplete")
     staged.restore_whole_ids(["id"], f"{KNOWN_IDS} UNION ALL SELECT unnest([src, dst]) FROM ordered")

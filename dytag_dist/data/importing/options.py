@@ -28,14 +28,14 @@ USUAL_NAMES = {
 
 @dataclass(frozen=True)
 class Spelling:
-    """How a file is written, where its content does not settle it."""
+    """How a file is written, where its content does not settle it. None: as earlier files were."""
 
     columns: Sequence[str] = ()  # the names of a file that has no header
-    encoding: str = "utf-8"
+    encoding: str | None = None
     delimiter: str | None = None
-    quotes: bool = True  # False: a quotation mark is a character like any other
+    quotes: bool | None = None  # False: a quotation mark is a character like any other
     decimal: Literal[".", ","] | None = None
-    time_format: str | None = None  # a strptime pattern, or "number"
+    time_format: str | None = None  # a strptime pattern, "excel" or "number"
     day_first: bool | None = None
 
 
@@ -70,3 +70,4 @@ class ImportRequest:
     source_nodes: NodeFile | None = None
     skip_incomplete: bool = False
     append: bool = False
+    keep_stray_times: bool = False

@@ -6,14 +6,15 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 
+from dytag_dist.data.importing.spellings import Hints
 from dytag_dist.data.importing.workspace import Workspace
 from dytag_dist.errors import DataError
 
-Kind = Literal["text", "json", "numbers"]  # VARCHAR, JSON or FLOAT[]
+Kind = Literal["text", "number", "json", "numbers"]  # VARCHAR, VARCHAR, JSON or FLOAT[]
 
 
 def plain(name: str) -> str:
@@ -23,6 +24,10 @@ def plain(name: str) -> str:
 
 def cut(text: str, length: int = 60) -> str:
     return text if len(text) <= length else text[:length] + "…"
+
+
+def listed(names: Sequence[str]) -> str:
+    return cut(", ".join(repr(cut(name, 40)) for name in names), 400)
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Part(ABC):
 
     def __init__(self, space: Workspace, label: str, names: Sequence[str]) -> None:
         self.space, self.label, self.names = space, label, list(names)
+        self.shown: dict[str, Any] = {}  # the options of a `Spelling` that the content has settled
 
     @abstractmethod
     def kind(self, column: Column) -> Kind: ...
@@ -49,8 +55,8 @@ class Part(ABC):
         """Where the user finds the row, which counts from 0."""
         return f"row {row + 1}"
 
-    def decimal_mark(self, columns: Sequence[Column]) -> str | None:
-        """The mark that these columns' numbers show, if they show one."""
+    def decimal_mark(self, columns: Sequence[Column], hints: Hints) -> str | None:
+        """For these columns' numbers, where they are given as text and the user names no mark."""
         return None
 
     def find(self, name: str) -> Column | None:
@@ -74,7 +80,7 @@ class Part(ABC):
         raise DataError(f"{self.label} has no column {name!r}. It has {self.listing()}; {advice}")
 
     def listing(self) -> str:
-        return cut(", ".join(repr(cut(name, 40)) for name in self.names), 400)
+        return listed(self.names)
 
     def advice(self) -> str:
         return "name one of those"

@@ -1,5 +1,6 @@
 """Rows to predict for, in the user's own ids and time format, read as tolerantly as events are."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,12 +10,16 @@ from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.importing.arrow_part import ArrowPart
 from dytag_dist.data.importing.nodes import KNOWN_IDS, NodeSets, load_known_nodes
 from dytag_dist.data.importing.options import USUAL_NAMES, Source, Spelling
+from dytag_dist.data.importing.part import listed
 from dytag_dist.data.importing.sources import open_parts
+from dytag_dist.data.importing.spellings import Hints, SpellingHistory
 from dytag_dist.data.importing.staging import Field, Staged, expected_names, stage
 from dytag_dist.data.importing.times import read_times, refuse_other_unit
 from dytag_dist.data.importing.workspace import workspace
 from dytag_dist.data.manifest import DESTINATION_SIDE, SOURCE_SIDE
 from dytag_dist.errors import DataError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,11 @@ def read_queries(
     named = {"src": src, "dst": dst, "time": time} if with_dst else {"src": src, "time": time}
     fields = _fields(named, dataset)
     manifest = dataset.manifest
+    # Queries have their own columns, and change nothing that a wrong guess could spoil for good.
+    hints = Hints(spelling, SpellingHistory(manifest).hints("queries", spelling).earlier)
     with workspace() as space:
-        parts = open_parts(space, source, spelling, expected_names(fields))
-        staged = stage(space, "queries", parts, fields, spelling)
+        parts = open_parts(space, source, hints, expected_names(fields))
+        staged = stage(space, "queries", parts, fields, hints)
         if not staged.count():
             raise DataError(f"{parts[0].label} holds no queries")
         for key in named:
@@ -70,6 +77,10 @@ def read_queries(
         space.run("CREATE TABLE idle (id VARCHAR, side TINYINT, text VARCHAR)")
         space.insert("idle", "FROM piece", dataset.scan("idle_nodes", ["id", "side", "text"]))
         sets = NodeSets(manifest.bipartite, manifest.sides_inferred)
+        if unused := staged.unused_columns():
+            log.warning(f"{parts[0].label}: columns that play no part in the answers: {listed(unused)}")
+        if sets.bipartite:
+            _check_sides(staged, with_dst)
         return Queries(
             src=_end(staged, "src", SOURCE_SIDE, sets),
             dst=_end(staged, "dst", DESTINATION_SIDE, sets) if with_dst else None,
@@ -87,6 +98,30 @@ def _fields(named: dict[str, str | None], dataset: Dataset) -> dict[str, Field]:
         if key != "time":
             fields[f"{key}_text"] = Field("text", usual=[f"{key}_text"])
     return fields
+
+
+def _check_sides(staged: Staged, with_dst: bool) -> None:
+    """An id known only on the other side is a slip or, where the sides share ids, a new node."""
+
+    def is_misplaced(key: str, side: int) -> str:
+        return f"""({key}_text IS NULL AND {key} IN (SELECT id FROM known_nodes WHERE side <> {side})
+            AND {key} NOT IN (SELECT id FROM known_nodes WHERE side = {side}
+                UNION ALL SELECT id FROM idle WHERE side = {side}))"""
+
+    src, dst = is_misplaced("src", SOURCE_SIDE), is_misplaced("dst", DESTINATION_SIDE)
+    if with_dst and 2 * staged.count(f"{src} OR {dst}") > staged.count():
+        problem = (
+            "{} is a destination in the dataset, and the row's destination is a source; the columns seem "
+            "swapped, so exchange them with --src and --dst"
+        )
+        staged.refuse("src", f"{src} AND {dst}", problem)
+    for key, misplaced, other in [("src", src, "destinations"), ("dst", dst, "sources")][: 1 + with_dst]:
+        ids = staged.space.table(f"SELECT DISTINCT {key} FROM queries WHERE {misplaced} ORDER BY {key}")[key]
+        if len(ids):
+            log.warning(
+                f"{staged.parts[0].label}: ids in {key} that the dataset has only as {other} count as new "
+                f"nodes ({len(ids):,} in all): {listed(ids[:10].to_pylist())}"
+            )
 
 
 def _end(staged: Staged, key: str, side: int, sets: NodeSets) -> QueryNodes:

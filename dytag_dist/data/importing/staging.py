@@ -3,12 +3,14 @@
 import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
 from dytag_dist.data.importing.cells import Cell, Role, tidied, value
 from dytag_dist.data.importing.options import MAX_NESTING, MAX_ROW_BYTES, USUAL_NAMES, Spelling
 from dytag_dist.data.importing.part import Column, Part, cut
+from dytag_dist.data.importing.spellings import Hints
 from dytag_dist.data.importing.spool import Spool
 from dytag_dist.data.importing.workspace import SEVERAL, TOO_DEEP, Workspace, literal
 from dytag_dist.errors import DataError
@@ -73,6 +75,18 @@ class Staged:
             given = self.space.value(f"SELECT {key}::VARCHAR FROM {self.name} WHERE row = {row}")
             raise self.error(row, key, problem.replace("{}", repr(cut(given or ""))))
 
+    def unused_columns(self) -> list[str]:
+        unused = []
+        for part in self.parts:
+            used = {column.index for one in self.fields.values() for column in one.columns(part)}
+            unused += [name for index, name in enumerate(part.names) if name and index not in used]
+        return list(dict.fromkeys(unused))
+
+    def spelling(self, given: Spelling) -> dict[str, Any]:
+        """What to remember for later files. The manifest's `time` holds how times were written."""
+        shown = {name: value for part in self.parts for name, value in part.shown.items()}
+        return {"encoding": given.encoding, "quotes": given.quotes, "decimal": given.decimal} | shown
+
     def keep(self, condition: str) -> None:
         self.space.run(f"""CREATE OR REPLACE VIEW {self.name} AS
             SELECT rowid AS row, * FROM {self.name}_read WHERE NOT blank AND {condition}""")
@@ -119,7 +133,7 @@ def stage(
     name: str,
     parts: Sequence[Part],
     fields: Mapping[str, Field],
-    spelling: Spelling,
+    hints: Hints,
     spool: Spool | None = None,
 ) -> Staged:
     types = [f"{key} {'FLOAT[]' if one.role == 'features' else 'VARCHAR'}" for key, one in fields.items()]
@@ -130,17 +144,17 @@ def stage(
     chosen = [{key: one.columns(part) for key, one in fields.items()} for part in parts]
     for part, columns in zip(parts, chosen, strict=True):
         staged.starts.append(space.value(f"SELECT count(*) FROM {name}_read"))
-        _insert(staged, part, columns, spelling)
+        _insert(staged, part, columns, hints)
     staged.keep("true")
     for key, one in fields.items():
         _check(staged, key, one, [column for columns in chosen for column in columns[key]])
     return staged
 
 
-def _insert(staged: Staged, part: Part, chosen: Mapping[str, list[Column]], spelling: Spelling) -> None:
+def _insert(staged: Staged, part: Part, chosen: Mapping[str, list[Column]], hints: Hints) -> None:
     roles = {key: one.role for key, one in staged.fields.items()}
     numeric = [column for key in chosen if roles[key] in ("time", "features") for column in chosen[key]]
-    mark = spelling.decimal or part.decimal_mark(numeric)
+    mark = hints.given.decimal or part.decimal_mark(numeric, hints)
     columns = list(dict.fromkeys(column for group in chosen.values() for column in group))
     cells = {column: Cell(number, part.kind(column)) for number, column in enumerate(columns)}
     words = dict.fromkeys(

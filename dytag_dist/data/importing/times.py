@@ -6,8 +6,11 @@ from dytag_dist.data.importing.staging import NUMBER, Staged
 from dytag_dist.data.manifest import Manifest, TimeFormat
 
 _EARLIEST_EPOCH = 10**8  # 1973, in seconds; smaller times are taken for counters
+# The years 1985 to 2096, by the steps in a second.
+EPOCH_RANGES = {steps: (5e8 * steps, 4e9 * steps) for steps in (1, 10**3, 10**6, 10**9)}
+_EXCEL_DAYS = "BETWEEN 18264 AND 55153"  # 1950 to 2050
 
-_COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?"
+_COMPACT_DATE = r"(19\d\d|20\d\d|9999)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?"
 _IS_NUMBER = f"regexp_full_match(time, '{NUMBER}')"
 _IS_WHOLE = r"regexp_full_match(time, '[-+]?\d+(\.0*)?')"
 
@@ -25,6 +28,7 @@ def read_times(
         numbers = _from_numbers(staged, known, round_up)
         if not known and not spelling.time_format:
             _refuse_mixed_units(staged)
+            _refuse_excel_days(staged)
         return numbers
     # The dataset's pattern is only a first guess for a later file.
     used = pattern if pattern and (fits_some_row(staged, pattern) or spelling.time_format) else None
@@ -33,7 +37,7 @@ def read_times(
             "time",
             f"{_IS_NUMBER} AND NOT regexp_full_match(time, '{_COMPACT_DATE}')",
             f"{{}} is a number, where the {'dataset has' if known else 'other rows have'} dates; "
-            "write it as a date",
+            "write it as a date or, if it counts days as Excel does, pass --time-format excel",
         )
     day_first = read_dates(staged, used, spelling.day_first, known.day_first if known else None)
     is_fine = staged.space.value("SELECT bool_or(nanos > 0) FROM instants")
@@ -64,7 +68,7 @@ def refuse_other_unit(staged: Staged, manifest: Manifest) -> None:
 def _refuse_mixed_units(staged: Staged) -> None:
     """Rows in epoch milliseconds would sort after all those in seconds."""
     units = " ".join(
-        f"WHEN time BETWEEN 5e{8 + power} AND 4e{9 + power} THEN {power}" for power in (0, 3, 6, 9)
+        f"WHEN time BETWEEN {low} AND {high} THEN {steps}" for steps, (low, high) in EPOCH_RANGES.items()
     )
     unit = f"CASE {units} END"
     others, low, high, first = staged.space.first(f"""SELECT count(*) - count(unit), min(unit), max(unit),
@@ -75,6 +79,12 @@ def _refuse_mixed_units(staged: Staged) -> None:
             "if the column is a counter, pass --time-format number"
         )
         staged.refuse("time", f"{unit} <> {first}", problem, rows="times")
+
+
+def _refuse_excel_days(staged: Staged) -> None:
+    if staged.space.value(f"SELECT bool_and(time {_EXCEL_DAYS}) FROM times"):
+        problem = "{} may be a date as Excel counts them; pass --time-format excel or --time-format number"
+        staged.refuse("time", "true", problem)
 
 
 def _holds_dates(staged: Staged, spelling: Spelling, known: TimeFormat | None) -> bool:

@@ -1,10 +1,11 @@
 """A throwaway DuckDB database that spills to a scratch folder."""
 
 import json
+import subprocess
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -93,19 +94,28 @@ class Workspace:
 
 @contextmanager
 def workspace() -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory(prefix="dytag-import-") as folder:
-        space = Workspace(Path(folder))
-        try:
+    try:
+        with _scratch_folder() as folder, closing((space := Workspace(folder)).db):
             yield space
-        except (duckdb.IOException, duckdb.OutOfMemoryException, OSError) as error:
-            cause = str(error).splitlines()[0]
-            raise StorageError(f"no room to work in {folder} (TMPDIR chooses the place): {cause}") from None
-        except RuntimeError as error:
-            if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB passes on Ctrl-C
-                raise KeyboardInterrupt from None
-            raise
-        finally:
-            space.db.close()
+    except (duckdb.IOException, duckdb.OutOfMemoryException, OSError) as error:
+        place, cause = tempfile.gettempdir(), str(error).splitlines()[0]
+        raise StorageError(f"no room to work in {place} (TMPDIR chooses the place): {cause}") from None
+    except RuntimeError as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB passes on Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Another process removes it, when told to or when this one dies, as no handler runs on SIGKILL."""
+    folder = tempfile.mkdtemp(prefix="dytag-import-")
+    command = ["/bin/sh", "-c", 'trap "" HUP INT TERM; read -r _; command -p rm -rf "$0"', folder]
+    cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        yield Path(folder)
+    finally:
+        cleaner.communicate(b"\n")
 
 
 # These stand in for a value, so that staging can name the row.

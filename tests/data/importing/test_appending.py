@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,7 +8,7 @@ from dytag_dist.api.datasets import import_dataset
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.writer import TABLES, DatasetWriter
 from dytag_dist.errors import DataError
-from tests.support.importing import Importer, events, files_under, node_texts
+from tests.support.importing import Importer, column, events, files_under, node_texts
 
 TOP = "src,dst,time\n"
 FEW = st.integers(0, 5)
@@ -82,6 +84,75 @@ def test_fractions_widen_whole_times(load):
 def test_the_order_of_day_and_month_is_remembered(load):
     dataset = load.append(load(TOP + "a,b,31/01/2024\n"), TOP + "a,b,02/03/2024\n")
     assert dataset.manifest.time.show(dataset.manifest.last_time) == "2024-03-02T00:00:00Z"
+
+
+NOTES = "src,dst,time,x\n"
+QUOTED = NOTES + 'a,b,2,"open\na,b,3,a 15"\n'
+
+
+@pytest.mark.parametrize(
+    ("first", "options", "later", "override", "expected"),
+    [
+        (NOTES + "a,b,1,x", {"quotes": False}, QUOTED, {}, ['"open', 'a 15"']),
+        (NOTES + "a,b,1,x", {"quotes": False}, QUOTED, {"quotes": True}, ["open\na,b,3,a 15"]),
+        (NOTES + "a,b,1,x", {"quotes": False}, '"src","dst","time","x"\n"a","b",2,"y"', {}, ["y"]),
+        (NOTES + "a,b,1,x", {"encoding": "cp1252"}, (NOTES + "a,b,2,é€").encode("cp1252"), {}, ["é€"]),
+        (NOTES + "a,b,1,x", {"encoding": "cp1252"}, NOTES + "a,b,2,é€", {}, ["é€"]),
+        ("src:dst:time:x\na:b:1:x", {"delimiter": ":"}, "src:dst:time:x\na:b:2:y,z", {}, ["y,z"]),
+        ("src:dst:time:x\na:b:1:x", {"delimiter": ":"}, NOTES + "a,b,2,y:z", {}, ["y:z"]),
+        ("a,b,1,x", {"columns": ["src", "dst", "time", "x"]}, "a,b,2,y", {"text": "x"}, ["y"]),
+        ("a,b,1,x", {"columns": ["src", "dst", "time", "x"]}, "x,time,src,dst\ny,2,a,b", {}, ["y"]),
+    ],
+)
+def test_how_text_is_written_is_remembered(load, first, options, later, override, expected):
+    dataset = load.append(load(first, text="x", **options), later, **override)
+    assert [row[3] for row in events(dataset)[1:]] == expected
+
+
+def last_feature(dataset):
+    return column(dataset, "events", "features")[-1][0]
+
+
+def test_the_decimal_mark_is_remembered_until_a_file_or_the_user_says_otherwise(load):
+    dataset = load(NOTES + "a,b,1,1.250", features="x", decimal=",")
+    assert last_feature(load.append(dataset, '{"src": "a", "dst": "b", "time": 2, "x": 1.125}')) == 1.125
+    assert last_feature(load.append(dataset, NOTES + "a,b,3,1.250")) == 1250
+    assert last_feature(load.append(dataset, NOTES + "a,b,4,1.250", decimal=".")) == 1.25
+    dataset = load("src\tdst\ttime\tx\na\tb\t1\t1,5", features="x")
+    assert last_feature(load.append(dataset, "src\tdst\ttime\tx\na\tb\t2\t1.250")) == 1250
+    with pytest.raises(DataError, match="decimals or thousands"):
+        load.append(dataset, NOTES + "a,b,3,1.250")
+    assert last_feature(load.append(dataset, NOTES + "a,b,3,0.5\na,b,3,1.250")) == 1.25
+
+
+def test_how_a_node_file_is_written_is_remembered(load):
+    nodes = load.file("b,é".encode("cp1252"), "nodes.csv")
+    dataset = load(TOP + "a,b,1", nodes=nodes, node_columns=["id", "text"], encoding="cp1252")
+    dataset = load.append(dataset, TOP + "a,c,2", nodes=load.file("c,è".encode("cp1252"), "nodes.csv"))
+    assert node_texts(dataset)[1, "c"] == "è"
+
+
+def as_first_release(dataset, headerless=()):
+    file = dataset.location / "manifests/000001.json"
+    manifest = file.read_json()
+    del manifest["history"][0]["spellings"]
+    manifest["history"][0]["headerless"] = headerless
+    file.write_bytes(json.dumps(manifest).encode())
+    return dataset
+
+
+def test_a_dataset_that_records_no_options_asks_once_where_a_file_is_ambiguous(load):
+    names = ["src", "dst", "time", "x"]
+    dataset = as_first_release(load("a,b,0,x", text="x", columns=names), names)
+    assert events(load.append(dataset, 'a,b,1,"y, z"'))[-1][3] == "y, z"
+    with pytest.raises(DataError, match=r"line 2.*does not record.*--quotes or --no-quotes"):
+        load.append(dataset, QUOTED)
+    load.append(dataset, QUOTED, quotes=False)
+    assert events(load.append(dataset, NOTES + 'a,b,4,"y"'))[-1][3] == '"y"'
+
+    dataset = as_first_release(load(NOTES + "a,b,1,1.250", features="x", decimal=","))
+    with pytest.raises(DataError, match=r"'1\.250'.*does not record.*--decimal"):
+        load.append(dataset, NOTES + "a,b,2,1.250")
 
 
 def test_ids_that_first_collide_in_an_append_need_the_choice(load):

@@ -56,6 +56,8 @@ SPELLINGS = {
     "semicolons.csv": as_csv(delimiter=";"),
     "tabs.tsv": as_csv(delimiter="\t", quoting=csv.QUOTE_ALL),
     "windows.csv": "\ufeff" + as_csv().replace("\n", "\r\n"),
+    "unicode text.txt": as_csv(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
+    "big-endian.csv": ("\ufeff" + as_csv()).encode("utf-16-be"),
     "title.csv": 'Export of "events, 2024\n\n,,,,\n' + as_csv(),
     "empty rows.csv": as_csv(ROWS[:1]) + "\n,,,,\n  \n" + as_csv(ROWS[1:], None) + "\n\n",
     "names.csv": as_csv(names=[" Src", "DST ", "Time", "T_ext", "La bel"]),
@@ -80,7 +82,7 @@ def test_every_spelling_gives_the_same_events(load, name):
 
 
 def test_options_for_what_a_file_cannot_show(load):
-    assert events(load(as_csv().encode("utf-16"), encoding="utf-16", **OPTIONS)) == EXPECTED
+    assert events(load(as_csv().encode("utf-16-le"), encoding="utf-16-le", **OPTIONS)) == EXPECTED
     assert events(load("# a comment\n" + as_csv(names=None), columns=NAMES, **OPTIONS)) == EXPECTED
     unquoted = load('src\tdst\ttime\ttext\na\tb\t1\t"So" good\n', quotes=False, text="text")
     assert events(unquoted)[0][3] == '"So" good'
@@ -169,6 +171,13 @@ def test_features_from_columns_lists_and_decimal_commas(load):
         assert column(load(source, features=names), "events", "features") == [[1.5, 1000]]
 
 
+def test_a_decimal_mark_leaves_typed_numbers_alone(load):
+    row = {"src": "a", "dst": "b", "time": 1.125, "x": 2.125, "y": "2.125"}
+    for source in (json.dumps(row), pa.Table.from_pylist([row])):
+        [event] = load(source, features=["x", "y"], decimal=",").read("events").to_pylist()
+        assert (event["time"], event["features"]) == (1.125, [2.125, 2125])
+
+
 TOP = "src,dst,time,text\n"
 ROW = '{"src": "a", "dst": "b", "time": 1, "text": %s}\n'
 REFUSED = {
@@ -208,6 +217,7 @@ REFUSED = {
         TOP.replace(",", "\t") + 'a\tb\t1\tx\na\tb\t2\t"Best of\na\tb\t3\ty\na\tb\t4\ta 12"\n',
         {},
     ),
+    "line 2: a quote runs on": (TOP + 'a,b,2,"Best of\na,b,4,a 12"\n', {}),
     "line 1: --columns names 3": ("1  2  5\n3 4 6\n", {"columns": NAMES[:3], "text": []}),
     "line 2, column 'src': no value": (TOP + "\\N,b,1,x", {}),
     "line 1, column 'dst': several values": (ROW.replace('"b"', '["b", "c"]') % 1, {}),
@@ -253,7 +263,7 @@ def test_random_streams_round_trip_through_every_format(tmp_path_factory, rows, 
     parquet = load.folder / "events.parquet"
     pq.write_table(as_table(rows), parquet)
     sources = [as_csv(rows, delimiter=delimiter), as_jsonl(rows), parquet, pd.DataFrame(rows, columns=NAMES)]
-    datasets = [load(source, **OPTIONS) for source in sources]
+    datasets = [load(source, keep_stray_times=True, **OPTIONS) for source in sources]
     assert events(datasets[0]) == sorted(rows, key=lambda row: row[2])
     assert len({dataset.manifest.fingerprint for dataset in datasets}) == 1
 

@@ -53,3 +53,29 @@ def test_a_fraction_sees_the_same_whole_times_before_it(load):
 def test_refused_queries(load, dataset, content, message):
     with pytest.raises(DataError, match=message):
         read_queries(load.file(content), dataset)
+
+
+def test_extra_columns_are_named(load, dataset, caplog):
+    assert len(read_queries(load.file("src,dst,time,src_text\n7,7,1970-01-01,x\n"), dataset)) == 1
+    assert not caplog.text
+    assert len(read_queries(load.file("src,dst,time,txt,score\n7,7,1970-01-01,x,1\n"), dataset)) == 1
+    assert "no part in the answers: 'txt', 'score'" in caplog.text
+
+
+def test_an_id_of_the_other_side_is_named_and_swapped_columns_are_refused(load, dataset, caplog):
+    queries = read_queries(load.file("src,dst,time\n007,7,1970-01-01\n"), dataset)
+    assert queries.src.number.tolist() == [-1]
+    assert (
+        "ids in src that the dataset has only as destinations count as new nodes (1 in all): '007'"
+        in caplog.text
+    )
+    with pytest.raises(DataError, match=r"line 3, column 'src': '007'.*swapped"):
+        read_queries(load.file("src,dst,time\n7,8,1970-01-01\n007,8,1970-01-01\n"), dataset)
+
+
+def test_queries_are_written_as_the_events_were_or_as_answers_are(load):
+    content = 'src:dst:time\n"é":b:1.250\n'.encode("cp1252")
+    dataset = load(content, encoding="cp1252", delimiter=":", quotes=False, decimal=",")
+    for file in (content, '"src","dst","time"\n"""é""","b",1250\n'):
+        queries = read_queries(load.file(file), dataset)
+        assert (queries.src.number.tolist(), queries.time.tolist()) == ([0], [1250])

@@ -59,6 +59,8 @@ def test_spellings_of_one_moment_in_another_time_zone(load, monkeypatch):
         (["900000000", "50000000000", "1700000001000"], {}, 900000000),
         (["20240201"], {}, micros(2024, 2, 1)),
         (["20240201"], {"time_format": "number"}, 20240201),
+        (["45323.5868055556"], {"time_format": "excel"}, micros(2024, 2, 1, 14, 5)),
+        (["45323"], {"time_format": "number"}, 45323),
         (["1500-01-01"], {}, micros(1500, 1, 1)),
         (["2024-02-01T00:00:00.123456789"], {}, micros(2024, 2, 1) * 1000 + 123456789),
         (pa.array([1700000000123456789], pa.timestamp("ns", "Asia/Tokyo")), {}, 1700000000123456789),
@@ -88,6 +90,7 @@ def test_first_time(load, times, options, expected):
         (["1", "2", "soon"], "row 3.*'soon' is not a plain number"),
         (["24/01/05", "24/01/06 10:00", "24/02/28"], "row 1.*may start with its year"),
         (["1700000005", "1700000006", "1700000001000"], "row 3.*another unit"),
+        (["45323.5", "45324"], "row 1.*--time-format excel"),
         (["1", "inf"], "row 2"),
         (["1,234"], "--decimal"),
         (["1.39355E+09"], "rounded by a spreadsheet"),
@@ -98,6 +101,51 @@ def test_first_time(load, times, options, expected):
 def test_refused_times(load, times, message):
     with pytest.raises(DataError, match=message):
         load(table(times))
+
+
+DAYS = [f"{year}-06-{day}" for year in range(1996, 2019) for day in (10, 20)]
+SECONDS = [str(1_700_000_000 + 3600 * n) for n in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("times", "strays"),
+    [
+        (DAYS[:2], ["9999-12-31"]),
+        (DAYS, ["2099-12-31"] * 50),
+        (DAYS, ["1970-01-01"]),
+        (DAYS, ["0001-01-01", "9999-12-31"]),
+        ([day.replace("-", "") for day in DAYS], ["99991231"]),
+        (SECONDS, ["0"]),
+        (SECONDS, [str(2**31 - 1)]),
+        ([str(n) for n in range(30)], ["9999"]),
+        ([str(n) for n in range(30)], [str(-(2**63))]),
+    ],
+)
+def test_a_stray_time_is_named(load, times, strays):
+    with pytest.raises(DataError, match=f"row 2, column 'time': '{strays[0]}' is far from the other times"):
+        load(table([times[0], *strays, *times[1:]]))
+
+
+def test_far_times_that_are_real(load):
+    for times in ([*SECONDS, "1800000000"], [*DAYS, *(f"19{n}-01-01" for n in range(10, 30))]):
+        assert load(table(times)).manifest.timestamps == len(times)
+    assert load(table([*DAYS, "1066-10-14"]), keep_stray_times=True).manifest.events == len(DAYS) + 1
+
+
+def test_an_append_of_nothing_but_a_stray_time(load):
+    with pytest.raises(DataError, match=r"line 2.*'9999-12-31' is far"):
+        load.append(load(table(DAYS)), "src,dst,time\na,b,9999-12-31\n")
+
+
+def test_excel_dates_are_remembered(load):
+    dataset = load("src;dst;time\na;b;45323,5\n", time_format="excel")
+    for later in ("45324", "2024-02-03"):
+        dataset = load.append(dataset, f"src,dst,time\na,b,{later}\n")
+    assert [row[2] for row in events(dataset)] == [
+        micros(2024, 2, 1, 12),
+        micros(2024, 2, 2),
+        micros(2024, 2, 3),
+    ]
 
 
 def test_a_pattern_holds_for_every_row_of_a_file_but_not_for_every_later_file(load):
