@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dytag_dist.cluster.shipping import stage_code
+from dytag_dist.config.log import SUBMITTED
 from dytag_dist.errors import ConfigError
 from dytag_dist.storage import Location, refuse_credentials
 
@@ -56,7 +57,8 @@ def submit(address: str, job: Submission) -> str:
             (Location(code) / shipped).write_bytes(config)
             command = [shipped if word == job.config_file else word for word in command]
         line = _shell_line(command, job.reads, job.writes)
-        return cluster_jobs(address).start(line, code, job.environment, shlex.join(job.command), job.name)
+        environment = job.environment | {SUBMITTED: "1"}
+        return cluster_jobs(address).start(line, code, environment, shlex.join(job.command), job.name)
 
 
 def _shell_line(command: list[str], reads: list[str], writes: list[str]) -> str:

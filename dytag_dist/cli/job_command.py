@@ -56,6 +56,8 @@ def understood(words: list[str]) -> Submission:
         config = config_from(args)
         if not config.run.dir:
             raise ConfigError("set run.dir to a URL or a shared folder, or the results are lost with the job")
+        if config.log.tracker == "mlflow" and config.log.uri:  # else the cluster's environment decides
+            config.log.require_lasting_store()
         reads, writes, encoder = list(filter(None, [config.data.path])), [config.run.dir], config.data.encoder
         reads += config.compare.paths if name == "compare" else []
     elif settings and "RUN" not in parser.format_usage():  # Changes to a run's config need that config.

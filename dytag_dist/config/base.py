@@ -54,7 +54,21 @@ def _describe(problem: Mapping[str, Any], prefix: str, known: list[str]) -> str:
         return f"{key.rstrip('.')}: {message}" if key else message
     if isinstance(problem["input"], Mapping) and problem["input"]:
         key += f".{next(iter(problem['input']))}"
+    return f"unknown key {key}; {_advice(key, known)}"
+
+
+def _advice(key: str, known: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    names = {each: each.rpartition(".")[2] for each in known}
     # A right name in the wrong section is a likelier slip than a misspelling.
-    same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)
-    return f"unknown key {key}; did you mean {nearest[0]}?"
+    same = [each for each in known if names[each] == name]
+    if near := same or [each for each in known if _is_misspelling(name, names[each])]:
+        return f"did you mean {difflib.get_close_matches(key, near, n=1, cutoff=0)[0]}?"
+    while not (choices := [names[each] for each in known if each.rpartition(".")[0] == section]) and section:
+        section = section.rpartition(".")[0]
+    return f"{section or 'the top level'} has {', '.join(choices)}"
+
+
+def _is_misspelling(typed: str, name: str) -> bool:
+    """Whole keys would not do: a shared section makes any two look alike."""
+    return sorted(typed) == sorted(name) or difflib.SequenceMatcher(None, typed, name).ratio() >= 0.75

@@ -1,6 +1,7 @@
 """Following a folder. Its `tracker.json` says how much has been sent, so a resumed job continues there."""
 
 import logging
+import os
 import re
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from dytag_dist.config import Config
 from dytag_dist.config.base import dotted
+from dytag_dist.config.log import SUBMITTED
 from dytag_dist.errors import Preempted
 from dytag_dist.storage import Location
 from dytag_dist.tracking.trackers import Status, Tracker, open_tracker
@@ -32,6 +34,8 @@ def tracked_run(config: Config, run: RunFolder) -> AbstractContextManager[None]:
     """The caller holds the folder."""
     if not config.log.tracker:
         return nullcontext()
+    if SUBMITTED in os.environ:
+        config.log.require_lasting_store()
     if not has_begun(run):  # these are of an attempt that is about to be replaced
         for file in (run.steps_file, run.validations_file, run.location / _SENT):
             file.remove()
@@ -42,6 +46,8 @@ def tracked_study(config: Config, folder: "StudyFolder") -> AbstractContextManag
     """Each trial becomes a run of the tracker's when it has ended."""
     if not config.log.tracker:
         return nullcontext()
+    if SUBMITTED in os.environ:
+        config.log.require_lasting_store()
     sent, group = _Sent(config, folder.location), config.log.name or folder.location.name
     statuses: dict[str, Status] = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
     if not folder.trials():

@@ -23,7 +23,7 @@ def test_a_job_gets_the_code_and_returns_its_output_and_status(submit, two_nodes
     Path("script.py").write_text(
         "import os, sys, helper\n"
         "print(open('notes.txt').read(), os.path.exists('.env'), os.environ['COLOUR'], sys.argv[1])\n"
-        "sys.exit(helper.STATUS)"
+        "sys.exit(helper.STATUS * int(os.environ['DYTAG_SUBMITTED']))"
     )
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:9")
     options = ["--name", "first", "--include", "notes.txt", "--env", "COLOUR=red"]
@@ -91,6 +91,7 @@ def test_an_address_that_is_no_dashboard_is_named(two_nodes, s3_server, capsys):
         (["--", "info", "data/local"], "cannot see data/local"),
         (["--", "generate", "out", "--like", "yelp"], "scratch folder and be lost"),
         (["--", "train", "data.path=s3://bucket/data"], "set run.dir"),
+        (["--", "train", "run.dir=/r", "log.tracker=mlflow", "log.uri=mlruns"], "mlruns would go to"),
         (["--", "doctor", "cluster.worker=2"], "did you mean cluster.workers"),
         (["--include", "../outside", "--", "true"], "inside the working directory"),
         (["--", "dytag", "trian"], "not a command"),

@@ -4,14 +4,16 @@ import json
 import struct
 import sys
 import threading
+from contextlib import nullcontext
 
 import pytest
 
 from dytag_dist.api.training import train
 from dytag_dist.api.tuning import tune
 from dytag_dist.config import load_config, with_changes
+from dytag_dist.config.log import SUBMITTED
 from dytag_dist.errors import ConfigError
-from dytag_dist.tracking import following, trackers
+from dytag_dist.tracking import following, tracked_run, tracked_study, trackers
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.tuning.folder import StudyFolder
 from tests.support.runs import tiny_config
@@ -149,3 +151,35 @@ def test_a_password_in_the_address_is_refused_and_not_repeated():
     with pytest.raises(ConfigError, match=r"log\.uri: holds credentials") as refusal:
         load_config(None, ["log.uri=postgresql://me:hunter2@127.0.0.1/mlflow"])
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("tracker", "uri", "environment", "is_lost"),
+    [
+        ("mlflow", None, {}, True),
+        ("mlflow", "file:./mlruns", {}, True),
+        ("mlflow", "sqlite:///mlflow.db", {}, True),
+        ("mlflow", None, {"MLFLOW_TRACKING_URI": "mlruns"}, True),
+        ("mlflow", None, {"MLFLOW_TRACKING_URI": "http://127.0.0.1:5000"}, False),
+        ("mlflow", "sqlite:////shared/mlflow.db", {}, False),
+        ("mlflow", "/shared/mlruns", {}, False),
+        ("mlflow", "databricks", {}, False),
+        ("wandb", None, {"WANDB_DIR": ""}, True),
+        ("wandb", None, {"WANDB_DIR": "/shared"}, False),
+        ("wandb", None, {"WANDB_DIR": "", "WANDB_MODE": "online"}, False),
+    ],
+)
+def test_a_submitted_job_refuses_a_store_in_its_scratch_folder(
+    tracker, uri, environment, is_lost, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    config = with_changes(load_config(), {"log.tracker": tracker, "log.uri": uri})
+    # Neither context is entered, so no tracker is opened.
+    for tracked, folder in [(tracked_run, RunFolder(tmp_path)), (tracked_study, StudyFolder(tmp_path))]:
+        monkeypatch.delenv(SUBMITTED, raising=False)
+        tracked(config, folder)
+        monkeypatch.setenv(SUBMITTED, "1")
+        with pytest.raises(ConfigError, match="scratch folder and be lost") if is_lost else nullcontext():
+            tracked(config, folder)
