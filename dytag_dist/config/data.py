@@ -13,7 +13,12 @@ class DataConfig(Section):
     encoder: str | None = Field(
         None, description="A Hugging Face name or folder; else the dataset's own vectors, else MiniLM."
     )
-    pooling: Literal["mean", "cls", "pooler"] = Field("mean", description="How tokens become one vector.")
+    pooling: Literal["mean", "cls", "last", "pooler"] | None = Field(
+        None, description="How tokens become one vector; else as the encoder declares, else `mean`."
+    )
+    prefix: str | None = Field(
+        None, description="Put before every text; else the encoder's own prompt. `''` is none."
+    )
     max_tokens: PositiveInt = Field(256, description="Longer texts are cut here.")
 
 

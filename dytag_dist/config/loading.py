@@ -14,6 +14,7 @@ from dytag_dist.errors import ConfigError
 from dytag_dist.storage import Location
 
 _CONTAINERS = {list, tuple, dict}
+_MAY_BE_EMPTY = ("data.prefix",)  # for other keys, an empty value restores the default
 
 
 def load_config(path: str | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -64,7 +65,7 @@ def _override(key: str, value: str) -> Any:
     path = tuple(key.split("."))
     kinds = _kinds(path)
     if _is_text(path) and not kinds & _CONTAINERS:
-        if value in ("", "null") and NoneType in kinds:
+        if NoneType in kinds and (value == "null" or (not value and key not in _MAY_BE_EMPTY)):
             return None
         return value[1:-1] if re.fullmatch(r"(['\"])[^'\"]*\1", value) else value
     return parse_yaml(value, key, _is_text, path) if value.startswith(tuple("[{'\"")) else scalar(value)

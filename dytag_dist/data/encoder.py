@@ -16,7 +16,10 @@ from dytag_dist.errors import ConfigError, DataError
 # On a CPU, a small batch stays in the caches and wastes less on padding.
 BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
 TOKENIZE_AT_ONCE = 1024  # the tokenizer holds all of a text's tokens, also those past the cut
+# A long text is first cut to this many characters for each token that is kept, and to more only if need be.
+_CHARACTERS_A_TOKEN, _MOST_CHARACTERS = 16, 1 << 20
 _LEAST_FILL = 0.92  # of a batch's longest text; shorter ones start the next batch, unless this one is small
+_FIRST_TOKEN_POOLINGS = ("cls", "pooler")
 _BERT_LAYOUT = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
 
@@ -27,13 +30,14 @@ class TextEncoder:
         self._tokenizer, model = _load(settings, revision)
         self._model, self._in_bf16 = model.to(self.device).eval(), has_fast_bf16(self.device)
         _arrange_weights(model, self._in_bf16)
-        if settings.pooling != "mean":
+        if settings.pooling in _FIRST_TOKEN_POOLINGS:
             _finish_first_token_only(model)
         self.width: int = model.config.hidden_size
         positions = getattr(model.config, "max_position_embeddings", 0)
         limits = (settings.max_tokens, self._tokenizer.model_max_length, positions)
         self._max_tokens = min(limit for limit in limits if limit > 0)
-        if self._max_tokens <= self._tokenizer.num_special_tokens_to_add():
+        prefix_tokens = len(self._tokenizer.tokenize(settings.prefix.rstrip()))
+        if self._max_tokens <= self._tokenizer.num_special_tokens_to_add() + prefix_tokens:
             raise ConfigError(f"data.max_tokens={settings.max_tokens} leaves no room for any text")
 
     def inputs(self, texts: Sequence[str | None]) -> np.ndarray:
@@ -54,6 +58,14 @@ class TextEncoder:
         row_of: dict[str | None, int] = {text: row for row, text in enumerate(distinct)}
         return vectors[[row_of.get(text, -1) for text in texts]]
 
+    def reads_first_token_only(self) -> bool:
+        """As `cls` does on a decoder. Tried out, since no field of a model's config tells for every model."""
+        if self.settings.pooling not in _FIRST_TOKEN_POOLINGS:
+            return False
+        token = len(self._tokenizer) // 2
+        one, other = (self._embed([np.array([token, *[rest] * 7])]) for rest in (token, token + 1))
+        return np.array_equal(one, other)
+
     def _tokenized(self, texts: list[str]) -> Iterator[tuple[int, list[np.ndarray]]]:
         """Parts of `texts`, by their first row. The next is made meanwhile, since a GPU is as fast."""
         with ThreadPoolExecutor(1) as thread:
@@ -64,6 +76,23 @@ class TextEncoder:
                 yield start, tokens
 
     def _tokenize(self, texts: list[str]) -> list[np.ndarray]:
+        return self._token_ids([self._shortened(self.settings.prefix + text) for text in texts])
+
+    def _shortened(self, text: str) -> str:
+        """Enough of it: half of this already fills the limit, with the same tokens."""
+
+        def part(size: int) -> str:
+            return text[:size] if self._tokenizer.truncation_side == "right" else text[-size:]
+
+        size = _CHARACTERS_A_TOKEN * self._max_tokens
+        while size < min(len(text), _MOST_CHARACTERS):
+            half, whole = self._token_ids([part(size // 2), part(size)])
+            if len(half) == self._max_tokens and np.array_equal(half, whole):
+                break
+            size *= 2
+        return part(size)
+
+    def _token_ids(self, texts: list[str]) -> list[np.ndarray]:
         options = {"truncation": True, "max_length": self._max_tokens, "return_attention_mask": False}
         found = self._tokenizer(texts, return_token_type_ids=False, **options)["input_ids"] if texts else []
         return [np.array(ids, np.int32) for ids in found]
@@ -85,6 +114,8 @@ class TextEncoder:
         states = output.last_hidden_state.float()
         if self.settings.pooling == "cls":
             return states[:, 0]
+        if self.settings.pooling == "last":
+            return states[torch.arange(len(states), device=self.device), mask.sum(1) - 1]
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dytag_dist.data.manifest import Shard
-from dytag_dist.data.vectors import Encoding
-from dytag_dist.errors import DataError
+from dytag_dist.data.vectors import Encoding, encoder_defaults
+from dytag_dist.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
     from dytag_dist.data.encoder import TextEncoder
@@ -36,7 +36,16 @@ def open_encoder(encoding: Encoding, device: str = "auto") -> "TextEncoder":
         return TextEncoder(encoding.settings, record.revision, device)
     revision = folder_digest(Path(name)) if Path(name).is_dir() else hub_commit(name)
     encoder = TextEncoder(encoding.settings, revision, device)
-    encoding.begin(revision, encoder.width)
+    if encoder.reads_first_token_only():
+        raise ConfigError(
+            f"data.pooling={encoding.settings.pooling} takes the first token, which in {name} sees none "
+            "of the text after it; set data.pooling to last or mean"
+        )
+    try:
+        defaults = encoder_defaults(encoding.dataset, name)
+    except ConfigError:  # the settings were given in full, or pinning them would have failed
+        defaults = None
+    encoding.begin(revision, encoder.width, defaults)
     return encoder
 
 

@@ -38,7 +38,7 @@ class FeatureShapes(NamedTuple):
 
 
 def pin_data(config: DataConfig) -> DataConfig:
-    """The same data, named so that neither an append nor another working directory changes it."""
+    """The same data, named so that no append, other working directory or new default changes it."""
     return open_data(config)[0]
 
 
@@ -50,7 +50,9 @@ def open_data(config: DataConfig) -> tuple[DataConfig, Dataset, Encoding | None]
     encoder = _choose_encoder(config.encoder, dataset.manifest)
     changes = {"path": dataset.location.url, "version": dataset.manifest.version, "encoder": encoder}
     pinned = config.model_copy(update=changes)
-    return pinned, dataset, Encoding.of(dataset, pinned)
+    encoding = Encoding.of(dataset, pinned)
+    pooling = encoding.settings.pooling if encoding else config.pooling or "mean"
+    return pinned.model_copy(update={"pooling": pooling}), dataset, encoding
 
 
 def load_graph(config: DataConfig, cache: MachineCache) -> GraphArrays:

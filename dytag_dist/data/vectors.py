@@ -9,6 +9,7 @@ encodings/NAME-HASH/
 import hashlib
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Self, TypeVar
 
 import numpy as np
@@ -17,13 +18,16 @@ from pydantic import BaseModel
 from dytag_dist.config.data import DataConfig
 from dytag_dist.data.dataset import Dataset, as_column, as_matrix
 from dytag_dist.data.manifest import Shard
-from dytag_dist.errors import DataError
+from dytag_dist.data.model_defaults import ModelDefaults, read_defaults
+from dytag_dist.errors import ConfigError, DataError
 from dytag_dist.markers import read_marker
 from dytag_dist.storage import Location
 
 FORMAT_VERSION = 1
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 READY_VECTORS = "dataset"  # as `data.encoder`: the vectors that came with the data
+# The default and the papers' encoder: mean pooling and no prompt, which needs no look at the hub.
+PLAIN_ENCODERS = (DEFAULT_ENCODER, "google-bert/bert-base-uncased")
 
 Kind = Literal["nodes", "events"]
 KINDS: tuple[Kind, ...] = ("nodes", "events")
@@ -33,6 +37,7 @@ class EncoderSettings(BaseModel, frozen=True):
     name: str
     pooling: str
     max_tokens: int
+    prefix: str = ""
 
 
 class _Record(BaseModel, frozen=True):
@@ -43,6 +48,7 @@ class EncoderRecord(_Record, frozen=True):
     settings: EncoderSettings
     revision: str  # a hub commit, or the digest of a folder
     width: int
+    defaults: ModelDefaults | None = None  # kept so that finding these vectors again needs no network
 
 
 class Marker(_Record, frozen=True):
@@ -61,7 +67,7 @@ class Encoding:
 
     @classmethod
     def of(cls, dataset: Dataset, config: DataConfig) -> Self | None:
-        """What a pinned config reads, whether or not it is made yet; None if it needs no encoder."""
+        """The vectors that a config reads, made or not; None if it needs none. Its encoder is chosen."""
         manifest, name = dataset.manifest, config.encoder
         if name is None or not manifest.texts:
             return None
@@ -69,20 +75,33 @@ class Encoding:
             if manifest.node_vector_width and manifest.event_vector_width:
                 return None
             name = DEFAULT_ENCODER  # for the kind that came without vectors
-        return cls(dataset, EncoderSettings(name=name, pooling=config.pooling, max_tokens=config.max_tokens))
+        own = ModelDefaults()
+        if own.unsupported and config.pooling is None:
+            raise ConfigError(
+                f"the encoder {name} declares {' and '.join(own.unsupported)}, which cannot be applied here; "
+                f"choose another, import its vectors with the data, or set data.pooling={own.pooling} "
+                "to pool its tokens without that"
+            )
+        pooling, prefix = (
+            config.pooling or own.pooling,
+            own.prefix if config.prefix is None else config.prefix,
+        )
+        return cls(
+            dataset, EncoderSettings(name=name, pooling=pooling, max_tokens=config.max_tokens, prefix=prefix)
+        )
 
     @property
     def location(self) -> Location:
-        name, pooling, max_tokens = self.settings.name, self.settings.pooling, self.settings.max_tokens
-        label = re.sub(r"[^A-Za-z0-9._-]", "_", name.rpartition("/")[2])[:60]
-        digest = hashlib.sha256(f"{name}\n{pooling}\n{max_tokens}".encode()).hexdigest()[:12]
-        return self.dataset.location / "encodings" / f"{label}-{digest}"
+        settings = self.settings
+        parts = [settings.name, settings.pooling, str(settings.max_tokens), settings.prefix]
+        digest = hashlib.sha256("\n".join(filter(None, parts)).encode()).hexdigest()[:12]
+        return self.dataset.location / "encodings" / f"{_label(settings.name)}-{digest}"
 
     def encoder(self) -> EncoderRecord | None:
         return _read(self.location / "encoder.json", EncoderRecord)
 
-    def begin(self, revision: str, width: int) -> None:
-        record = EncoderRecord(settings=self.settings, revision=revision, width=width)
+    def begin(self, revision: str, width: int, defaults: ModelDefaults | None = None) -> None:
+        record = EncoderRecord(settings=self.settings, revision=revision, width=width, defaults=defaults)
         (self.location / "encoder.json").write_json(record.model_dump())
 
     def marker(self) -> Marker | None:
@@ -130,6 +149,26 @@ class Encoding:
     @property
     def _marker_file(self) -> Location:
         return self.location / f"complete-{self.dataset.manifest.fingerprint}.json"
+
+
+def encoder_defaults(dataset: Dataset, name: str) -> ModelDefaults:
+    """What the model declares. The hub is asked only if no vectors of this dataset have recorded it."""
+    if name in PLAIN_ENCODERS:
+        return ModelDefaults()
+    if Path(name).is_dir():
+        return read_defaults(name)
+    folder, revision = dataset.location / "encodings", None
+    for each in sorted(each for each in folder.names() if each.rpartition("-")[0] == _label(name)):
+        record = _read(folder / each / "encoder.json", EncoderRecord)
+        if record and record.settings.name == name:
+            if record.defaults:
+                return record.defaults
+            revision = record.revision
+    return read_defaults(name, revision)
+
+
+def _label(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]", "_", name.rpartition("/")[2])[:60]
 
 
 def used_texts(dataset: Dataset, kind: Kind) -> np.ndarray:

@@ -72,7 +72,7 @@ def test_an_append_encodes_only_what_is_new_and_keeps_the_old_version(config):
     assert_encoded(with_changes(config, {"data.version": 1}), TEXTS)
 
 
-@pytest.mark.parametrize("change", [{"data.pooling": "cls"}, {"data.max_tokens": 7}])
+@pytest.mark.parametrize("change", [{"data.pooling": "cls"}, {"data.max_tokens": 7}, {"data.prefix": "a: "}])
 def test_other_settings_make_other_vectors(config, change):
     other = with_changes(config, change)
     assert [api.encode(config), api.encode(other)] == [10, 10]

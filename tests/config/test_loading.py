@@ -103,3 +103,27 @@ def test_a_missing_file_is_named(tmp_path):
 def test_a_dataset_in_place_of_a_config_is_named(small_dataset):
     with pytest.raises(ConfigError, match=r"name a dataset as data\.path="):
         load_config(small_dataset)
+
+
+def test_an_empty_prefix_is_none_and_not_the_default(load):
+    prefixes = [load("", f"data.prefix={word}").data.prefix for word in ("", "''", "null", "query: ")]
+    assert prefixes == ["", "", None, "query: "]
+    assert [load(to_yaml(load("", f"data.prefix={word}"))).data.prefix for word in ("", "a: ")] == ["", "a: "]
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("train.epoch", "did you mean train.epochs?"),
+        ("train.rl", "did you mean train.lr?"),
+        ("trian.lr", "did you mean train.lr?"),
+        ("data.epochs", "did you mean train.epochs?"),
+        ("train.label_smoothing", "train has "),
+        ("train.accumulate_steps", "train has "),
+        ("optimizer.momentum", "the top level has data, model, "),
+    ],
+)
+def test_only_a_key_that_is_near_is_suggested(key, advice):
+    with pytest.raises(ConfigError) as refusal:
+        load_config(None, [f"{key}=1"])
+    assert str(refusal.value).startswith(f"unknown key {key}; {advice}")

@@ -95,6 +95,18 @@ def test_decoders_and_encoder_decoders_ignore_padding_too(tiny, family):
     assert_near(model.encode(TEXTS), np.concatenate([model.encode([text]) for text in TEXTS]))
 
 
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_only_the_kept_end_of_a_long_text_is_tokenised(tiny, side, monkeypatch):
+    transformers.AutoTokenizer.from_pretrained(tiny, truncation_side=side).save_pretrained(tiny)
+    texts = ["one two " * 500 + "end", " " * 3000 + "few tokens" + " " * 3000, f"a {'b' * 150} c " * 9]
+    model, sizes = encoder(tiny, max_tokens=12), []
+    assert_near(model.encode(texts), plain_vectors(tiny, texts, max_tokens=12))
+    token_ids = model._token_ids
+    monkeypatch.setattr(model, "_token_ids", lambda texts: sizes.extend(map(len, texts)) or token_ids(texts))
+    assert np.array_equal(model.encode([texts[0] * 2500]), model.encode(texts[:1]))
+    assert max(sizes) < 200
+
+
 def test_weights_that_would_be_random_are_refused(tmp_path):
     name = save_tiny_encoder(tmp_path, pooler=False)
     assert encoder(name).width == 16

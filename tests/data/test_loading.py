@@ -126,7 +126,7 @@ def test_a_pinned_config_survives_an_append_and_another_working_directory(tmp_pa
     write_text_dataset(tmp_path / "data", ["three"], append=True)
     monkeypatch.chdir(os.sep)
     assert pin_data(pinned) == DataConfig(
-        path=str(tmp_path / "data"), version=1, encoder=str(tmp_path / "model")
+        path=str(tmp_path / "data"), version=1, encoder=str(tmp_path / "model"), pooling="mean"
     )
 
 
