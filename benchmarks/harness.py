@@ -93,7 +93,7 @@ class Bench:
         """Resolved, with a run folder of its own and the dataset in the cache. The command line wins."""
         place = {"data.path": dataset, "run.dir": str(self.new_folder()), "model.name": model}
         config = dytag.make_config(place | {"cache.dir": str(self.folder / "cache"), "cluster.device": "cpu"})
-        config = resolve(with_changes(with_changes(config, settings or {}), self.changes))
+        config = resolve(with_changes(with_changes(config, settings or {}), self.changes)).config
         warm_cache(config)
         return config
 

@@ -45,7 +45,7 @@ def grid_curves(base: Config, file: Path) -> dict[str, list[float]]:
         if str(point) not in curves:
             shutil.rmtree(run, ignore_errors=True)
             changes = dict(zip(SPACE, point, strict=True)) | {"run.dir": str(run), "eval.test": False}
-            train_job(resolve(with_changes(base, changes)), Control())
+            train_job(resolve(with_changes(base, changes)).config, Control())
             curves[str(point)] = [entry["value"] for entry in RunFolder(str(run)).validations()]
             file.write_text(json.dumps(curves))
     shutil.rmtree(run, ignore_errors=True)

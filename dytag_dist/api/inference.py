@@ -1,7 +1,7 @@
 """Using a trained run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -15,12 +15,14 @@ from dytag_dist.api.encoding import encode
 from dytag_dist.config import Config
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.importing.options import Source, Spelling
+from dytag_dist.data.manifest import DESTINATION_SIDE
 from dytag_dist.errors import ConfigError, DataError, RunError
 from dytag_dist.inference.answers import Asked, embeddings
 from dytag_dist.inference.jobs import Answers, Ranking, embed_job, predict_job, recommend_job
-from dytag_dist.inference.output import OutputFile
+from dytag_dist.inference.output import IdStyle, OutputFile
 from dytag_dist.inference.trained import Trained
 from dytag_dist.models.registry import model_class
+from dytag_dist.tasks.registry import TASKS
 from dytag_dist.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -47,7 +49,8 @@ class Run:
 
     Queries are a DataFrame, an Arrow table, or files as `import_dataset` takes them. Their columns are found
     as `src`, `dst` and `time`, or by their names at import, unless those arguments name others. With `out`,
-    the answers are also written there, as CSV, Parquet or JSON Lines by its extension.
+    the answers are also written there, as CSV, Parquet or JSON Lines by its extension. A CSV with ids
+    that a spreadsheet would run as formulas needs `ids`: "exact", or "spreadsheet" for a leading apostrophe.
     """
 
     def __init__(self, folder: str | Path, changes: Mapping[str, Any] | None = None) -> None:
@@ -78,6 +81,7 @@ class Run:
         dst: str | None = None,
         time: str | None = None,
         spelling: Spelling | None = None,
+        ids: IdStyle | None = None,
     ) -> "pd.DataFrame":
         """Scores each (src, dst, time) from the events before its time.
 
@@ -85,12 +89,16 @@ class Run:
         the likeliest `label` and, with `every_class`, a `score_LABEL` for each. A node with no event gets
         its input from a `src_text` or `dst_text` column, or from the node file.
         """
-        file, trained, task = _output(out, queries), self._open(), self.config.task
+        file, trained = _output(out, ids, queries), self._open()
         classes = _classes(trained)
         if every_class and not classes:
             raise ConfigError(f"{self.path} predicts links, so it has no classes to list")
-        with_dst = task.name != "node_classification" or task.node != "source"
-        asked = _ask(trained, queries, with_dst=with_dst, src=src, dst=dst, time=time, spelling=spelling)
+        with_dst = TASKS[self.config.task.name].reads_destination(self.config)
+        if file:
+            file.require_writable([pa.chunked_array([classes], pa.string())])
+        asked = _ask(
+            trained, queries, file, with_dst=with_dst, src=src, dst=dst, time=time, spelling=spelling
+        )
         answers = training.run_job(
             partial(predict_job, trained, asked.rows, every_class), trained.config.cluster
         )
@@ -111,6 +119,7 @@ class Run:
         src: str | None = None,
         time: str | None = None,
         spelling: Spelling | None = None,
+        ids: IdStyle | None = None,
     ) -> "pd.DataFrame":
         """The `top` destinations for each query, as `src`, `time`, `rank`, `dst`, `score`, `src_unseen`.
 
@@ -126,8 +135,10 @@ class Run:
             raise RunError(
                 f"recommending needs a link-prediction run, and {self.path} is {self.config.task.name}"
             )
-        file, trained = _output(out, queries), self._open()
-        asked = _ask(trained, queries, with_dst=False, src=src, time=time, spelling=spelling)
+        file, trained = _output(out, ids, queries), self._open()
+        if file:
+            file.require_writable(_node_ids(trained.dataset, only_destinations=True))
+        asked = _ask(trained, queries, file, with_dst=False, src=src, time=time, spelling=spelling)
         job = partial(
             recommend_job, trained, asked.rows, Ranking(top, exclude_linked, shortlist, recall_queries)
         )
@@ -137,13 +148,19 @@ class Run:
         return frame
 
     def embed(
-        self, out: str | Path | None = None, *, time: str | float | date | None = None
+        self,
+        out: str | Path | None = None,
+        *,
+        time: str | float | date | None = None,
+        ids: IdStyle | None = None,
     ) -> "pd.DataFrame":
         """Every node's `id`, its `side` in a bipartite graph, and its `embedding`.
 
         `time` is spelled as in a query. By default it is just after the last event.
         """
-        file, trained = _output(out), self._open()
+        file, trained = _output(out, ids), self._open()
+        if file:
+            file.require_writable(_node_ids(trained.dataset, only_destinations=False))
         if time is None:
             last = np.array([trained.dataset.manifest.last_time], trained.dataset.manifest.time.dtype)
             moment = np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
@@ -157,8 +174,14 @@ class Run:
         return Trained.open(self._folder, self._changes)
 
 
-def _output(out: str | Path | None, queries: object = None) -> OutputFile | None:
-    return None if out is None else OutputFile(out, queries)
+def _output(out: str | Path | None, ids: IdStyle | None, queries: object = None) -> OutputFile | None:
+    return None if out is None else OutputFile(out, queries, ids)
+
+
+def _node_ids(dataset: Dataset, *, only_destinations: bool) -> Iterator[pa.ChunkedArray]:
+    for nodes in dataset.scan("nodes", ["id", "side"]):
+        is_one_side = only_destinations and dataset.manifest.bipartite
+        yield nodes["id"].filter(nodes["side"].to_numpy() == DESTINATION_SIDE) if is_one_side else nodes["id"]
 
 
 def _classes(trained: Trained) -> tuple[str, ...]:
@@ -183,8 +206,10 @@ def _moment(time: str | float | date, trained: Trained) -> np.ndarray:
         ) from error
 
 
-def _ask(trained: Trained, source: Source, **options: Any) -> Asked:
+def _ask(trained: Trained, source: Source, file: OutputFile | None, **options: Any) -> Asked:
     queries = _read(source, trained, **options)
+    if file:
+        file.require_writable(queries.given.columns)
     _prepare(trained, queries.time.min())
     return Asked.of(queries, trained)
 

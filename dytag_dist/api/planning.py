@@ -24,7 +24,7 @@ def plan(config: Config, workers_per_machine: int | None = None) -> dict[str, An
 
     Without `workers_per_machine`, an embedded cluster is one machine; any other has one for each worker.
     """
-    config = resolve(config)
+    config = resolve(config).config
     if workers_per_machine is not None and workers_per_machine < 1:
         raise ConfigError("a machine needs at least one worker")
     most_on_one = workers_per_machine or (1 if config.cluster.address else MOST_WORKERS)

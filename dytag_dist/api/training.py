@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,15 +16,9 @@ from dytag_dist.training.checkpoints import best_step
 from dytag_dist.training.claim import Claim, claim
 from dytag_dist.training.control import Control
 from dytag_dist.training.jobs import evaluate_job, train_job
-from dytag_dist.training.resolving import (
-    PLACE_KEYS,
-    differences,
-    for_evaluation,
-    has_begun,
-    require_resumable,
-    resolve,
-)
+from dytag_dist.training.resolving import ResolvedRun, for_evaluation, name_unread_settings, resolve
 from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.stored import StoredRun, mention_newer_data
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -31,34 +26,29 @@ T = TypeVar("T")
 
 def train(config: Config) -> dict[str, Any]:
     """Trains a model, or resumes its run. Returns the content of `metrics.json`, and the folder as `run`."""
-    config = resolve(config)
-    run = RunFolder(str(config.run.dir))
-    metrics = _finished(config, run)  # before the claim, so that a finished run may be read-only
-    if metrics is None or config.log.tracker:
-        with claim(run.location) as held, tracked_run(config, run):
-            metrics = _finished(config, run) or _continue(config, run, held)
-    return {"run": run.location.url, **metrics}
-
-
-def _finished(config: Config, run: RunFolder) -> dict[str, Any] | None:
-    """The metrics, if nothing is left to do. Refuses a folder that holds another run."""
-    if not has_begun(run):
-        return None
-    require_resumable(config, run)
-    metrics = None if differences(run.config(), config, PLACE_KEYS) else run.metrics()
+    run = resolve(config)
+    name_unread_settings([run.config])
+    if run.stored:
+        mention_newer_data(run.folder.location, run.dataset)
+    metrics = run.result()  # before the claim, so that a finished run may be read-only
     if metrics:
-        logger.info("%s is already finished", run.location)
-    return metrics
+        logger.info("%s is already finished", run.folder.location)
+    if metrics is None or run.config.log.tracker:
+        with claim(run.folder.location) as held, tracked_run(run.config, run.folder):
+            run = replace(run, stored=StoredRun.read(run.folder))  # the last holder may have gone on
+            metrics = run.result() or _continue(run, held)
+    return {"run": run.folder.location.url, **metrics}
 
 
-def _continue(config: Config, run: RunFolder, held: Claim) -> dict[str, Any]:
-    if has_begun(run):
-        logger.info("resuming %s", run.location)
+def _continue(run: ResolvedRun, held: Claim) -> dict[str, Any]:
+    config = run.config
+    if run.stored:
+        logger.info("resuming %s", run.folder.location)
     if config.cluster.address:  # a submitted job has been checked already
         from dytag_dist.cluster.nodes import check_paths
 
         with ray_session(config.cluster):
-            check_paths([config.data.path], [run.location.url])
+            check_paths([config.data.path], [run.folder.location.url])
     encode(config)
     return run_job(partial(train_job, config, claim=held), config.cluster)
 

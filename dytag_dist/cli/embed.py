@@ -11,4 +11,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    print(f"Wrote {len(run_from(args).embed(args.out, time=args.time)):,} embeddings to {args.out}")
+    answers = run_from(args).embed(args.out, time=args.time, ids=args.ids)
+    print(f"Wrote {len(answers):,} embeddings to {args.out}")

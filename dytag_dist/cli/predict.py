@@ -25,6 +25,9 @@ def add_run_arguments(parser: argparse.ArgumentParser, *columns: str) -> None:
         )
     parser.add_argument("out", metavar="OUT", help="a .csv, .parquet or .jsonl file, or its URL")
     parser.add_argument("changes", nargs="*", metavar="KEY=VALUE", help="such as cluster.workers=4")
+    parser.add_argument(
+        "--ids", choices=["exact", "spreadsheet"], help="how a CSV holds ids that look like formulas"
+    )
     for column in columns:
         parser.add_argument(f"--{column}", metavar="COL", help=f"the {column} column, if it has another name")
     if columns:
@@ -40,7 +43,7 @@ def run_from(args: argparse.Namespace) -> "Run":
 
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:
     spelling = Spelling(**{field.name: getattr(args, field.name) for field in fields(Spelling)})
-    return {"src": args.src, "time": args.time, "spelling": spelling}
+    return {"src": args.src, "time": args.time, "spelling": spelling, "ids": args.ids}
 
 
 def run(args: argparse.Namespace) -> None:

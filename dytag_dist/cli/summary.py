@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dytag_dist.reporting.run_figures import figure_rows
+from dytag_dist.reporting.run_figures import figure_rows, waiver_notes
 from dytag_dist.reporting.tables import aligned
 
 
@@ -12,13 +12,13 @@ def summary(metrics: dict[str, Any]) -> str:
         lines.append(
             f"{metrics['steps']:,} steps at {metrics['train_events_per_second']:,.0f} events/s "
             f"on {metrics['workers']} × {metrics['device']}"
+            + (f", in {metrics['precision']}" if metrics.get("precision") else "")
         )
     if metrics.get("negatives", "random") != "random":
         lines.append(f"ap, auc and accuracy are against {metrics['negatives']} negatives")
     if "candidates" in metrics:
         lines.append(f"ranks are against {metrics['candidates']:,} false destinations")
-    if metrics["waived_guarantees"]:
-        lines.append(f"these results are not {', nor '.join(metrics['waived_guarantees'])}")
+    lines += waiver_notes(metrics)
     names, rows = figure_rows(metrics)
     if rows:
         table = [["", *names], *([f"{period} {part}", *cells] for period, part, *cells in rows)]

@@ -1,14 +1,16 @@
 """A grid against its datasets and its folder: what has finished, and what is left to run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dytag_dist.comparing.grid import CONDITION_KEYS, Entry, Grid, about
 from dytag_dist.comparing.results import Cell, ComparisonFolder, Results
 from dytag_dist.config import Config, with_changes
 from dytag_dist.config.base import dotted, matches
-from dytag_dist.training.resolving import PLACE_KEYS, differences, has_begun, require_resumable, resolve
+from dytag_dist.config.data import DataConfig
+from dytag_dist.training.resolving import ResolvedRun, name_unread_settings, resolve
 from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.stored import StoredRun, mention_newer_data, with_stored_choices
 
 MEMORY_FILE = "memory.json"
 
@@ -41,49 +43,56 @@ class Plan:
     def __init__(self, grid: Grid, folder: ComparisonFolder) -> None:
         self.config, self.folder = grid.config, folder
         entries = grid.entries()
-        self._begun = {entry.folder for entry in entries if has_begun(self._run_folder(entry))}
-        # A seed or a model that is added later must see the events that the others saw.
-        one_each = {entry.dataset: entry for entry in entries if entry.folder in self._begun}
-        self._versions = {
-            name: self._run_folder(entry).config().data.version for name, entry in one_each.items()
-        }
+        # A seed or a model that is added later must see the events and the vectors that the others saw.
+        self._versions: dict[str, int | None] = {}
+        self._begun: dict[tuple[str, DataConfig], Config] = {}
+        for entry in entries:
+            if (entry.dataset, entry.config.data) not in self._begun and (
+                stored := StoredRun.read(self._run_folder(entry))
+            ):
+                self._begun[entry.dataset, entry.config.data] = stored.config
+                self._versions[entry.dataset] = stored.config.data.version
         self.runs: dict[str, Run] = {}
+        resolved: dict[str, ResolvedRun] = {}
+        for entry in entries:
+            if entry.folder not in resolved:
+                run = resolved[entry.folder] = self._resolved(entry)
+                self.runs[entry.folder] = Run(run.config, run.folder)
         cells = [self._cell(entry) for entry in entries]
         self.results = Results(
             grid.config.task.name, grid.settings.period, grid.metrics, grid.reference, cells
         )
-        self.waiting = [
-            run for name, run in self.runs.items() if not (name in self._begun and self._read(run))
-        ]
+        self.waiting: list[Run] = []
+        for name, run in resolved.items():
+            if metrics := run.result():
+                self.runs[name].record(metrics, self.results.period)
+            else:
+                self.waiting.append(self.runs[name])
+        name_unread_settings((run.config for run in resolved.values()), grid.settings.swept)
+        for dataset in {
+            run.config.data.path: run.dataset for run in resolved.values() if run.stored
+        }.values():
+            mention_newer_data(folder.location, dataset)
 
     def _run_folder(self, entry: Entry) -> RunFolder:
         return RunFolder(self.folder.location / entry.folder)
 
     def _cell(self, entry: Entry) -> Cell:
-        if entry.folder not in self.runs:
-            self.runs[entry.folder] = Run(self._resolved(entry), self._run_folder(entry))
         run = self.runs[entry.folder]
         conditions = {key: v for key, v in dotted(run.config.model_dump()) if matches(key, CONDITION_KEYS)}
         run.cells.append(Cell(entry.row, entry.dataset, entry.seed, entry.folder, conditions))
         return run.cells[-1]
 
-    def _resolved(self, entry: Entry) -> Config:
-        group = self.config.log.name or self.folder.location.name
+    def _resolved(self, entry: Entry) -> ResolvedRun:
+        group, config = self.config.log.name or self.folder.location.name, entry.config
+        if begun := self._begun.get((entry.dataset, config.data)):
+            config = with_stored_choices(config, begun)
         changes = {
             "run.dir": self._run_folder(entry).location.url,
-            "data.version": entry.config.data.version or self._versions.get(entry.dataset),
+            "data.version": config.data.version or self._versions.get(entry.dataset),
             "log.name": f"{group}/{entry.dataset}/{entry.row.label}/seed-{entry.seed}",
         }
         with about(f"{entry.row.label} on {entry.dataset}"):
-            config = resolve(with_changes(entry.config, changes))
-        self._versions.setdefault(entry.dataset, config.data.version)
-        return config
-
-    def _read(self, run: Run) -> bool:
-        """Takes its figures, if it has finished with just these settings."""
-        folder = run.folder
-        require_resumable(run.config, folder)
-        metrics = None if differences(folder.config(), run.config, PLACE_KEYS) else folder.metrics()
-        if metrics:
-            run.record(metrics, self.results.period)
-        return bool(metrics)
+            run = resolve(with_changes(config, changes))
+        self._versions.setdefault(entry.dataset, run.config.data.version)
+        return replace(run, folder=self._run_folder(entry))

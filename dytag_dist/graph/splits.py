@@ -1,5 +1,6 @@
 """Training, validation and test periods, and which nodes training has seen."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -16,6 +17,8 @@ from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.index import TemporalIndex, node_keys
 
 TRAINING, VALIDATION, LATER = range(3)
+_LEAST_SHARE = 0.25  # of the events that its quantiles promise a period
+_ENOUGH_EVENTS = 1000  # to measure on, whatever was promised
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,7 @@ class Splits:
 
 
 def cut_periods(time: np.ndarray, config: SplitConfig) -> dict[str, range]:
-    """Cuts at time quantiles, so that no timestamp straddles two periods."""
-    first, second = (
-        int(np.searchsorted(time, time[int(quantile * (len(time) - 1))], side="right"))
-        for quantile in (config.train, config.validation)
-    )
-    periods = {"train": range(first), "validation": range(first, second), "test": range(second, len(time))}
+    periods = _cut(time, config.train, config.validation)
     for name, period in periods.items():
         if not period:
             raise DataError(
@@ -52,6 +50,39 @@ def cut_periods(time: np.ndarray, config: SplitConfig) -> dict[str, range]:
                 "set split.train and split.validation, or import finer times"
             )
     return periods
+
+
+def require_fair_periods(time: np.ndarray, config: SplitConfig, show: Callable[[int | float], str]) -> None:
+    """Refuses a split in which one busy timestamp has taken most of validation's events, or of the test's."""
+    if (name := _starved_period(time, config.train, config.validation)) is None:
+        return
+    period = _cut(time, config.train, config.validation)[name]
+    busy = time[period.start - 1]
+    start, end = time.searchsorted(busy) / len(time), period.start / len(time)
+    after, before = np.round([(end - 0.001, (0.999 + end) / 2), (0.8 * start, start - 0.001)], 3).tolist()
+    train, validation = max(after, before, key=lambda cuts: min(map(len, _cut(time, *cuts).values())))
+    advice = f"split.train={train} split.validation={validation}"
+    if not 0 < train < validation < 1 or _starved_period(time, train, validation):
+        advice = "other quantiles as split.train and split.validation"
+    raise DataError(
+        f"the {name} split has only {len(period):,} of {len(time):,} events, since the timestamp "
+        f"{show(busy.item())} alone has {round((end - start) * len(time)):,} and is never divided; "
+        f"set {advice}, or import finer times"
+    )
+
+
+def _cut(time: np.ndarray, *quantiles: float) -> dict[str, range]:
+    """At time quantiles, so that no timestamp straddles two periods."""
+    first, second = (int(time.searchsorted(time[int(at * (len(time) - 1))], "right")) for at in quantiles)
+    return {"train": range(first), "validation": range(first, second), "test": range(second, len(time))}
+
+
+def _starved_period(time: np.ndarray, train: float, validation: float) -> str | None:
+    periods = _cut(time, train, validation)
+    for name, share in (("validation", validation - train), ("test", 1 - validation)):
+        if len(periods[name]) < min(_ENOUGH_EVENTS, _LEAST_SHARE * share * len(time)):
+            return name
+    return None
 
 
 def _build(folder: Path, graph: GraphArrays, config: SplitConfig, periods: dict[str, range]) -> None:

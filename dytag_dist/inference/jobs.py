@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from dytag_dist.graph.hashing import keyed_integers
-from dytag_dist.graph.splits import distinct_nodes
 from dytag_dist.inference.best import Best
 from dytag_dist.inference.ranking import SOURCES_AT_ONCE, Ranker, recalled
 from dytag_dist.inference.scorer import Progress, Scorer
@@ -72,28 +71,30 @@ def embed_job(trained: Trained, time: np.ndarray, control: Control) -> Answers:
 def recommend_job(trained: Trained, rows: Rows, ranking: Ranking, control: Control) -> Answers:
     """[rows, top] `dst` and `score`, which is -1 in an empty slot; and the shortlist's `recall` counts."""
     world, scorer, (src, _, time) = _start(trained, rows, control)
-    pool = _destinations(scorer.frozen)
-    top = min(ranking.top, len(pool))
-    size = len(pool) if scorer.decoder else max(top, ranking.shortlist or len(pool))
-    ranker = Ranker(scorer, pool, top, exclude_linked=ranking.exclude_linked)
-    checked = _recall_sample(len(rows.src), len(pool), ranking)[world.share(len(rows.src))]
-    logits, places, recall = torch.empty(len(src), top), src.new_empty(len(src), top), []
+    destinations, first_events = _destinations(scorer.frozen)
+    top = min(ranking.top, len(destinations))
+    checked = _recall_sample(len(rows.src), len(destinations), ranking)[world.share(len(rows.src))]
+    logits, nodes, recall = torch.full((len(src), top), -torch.inf), src.new_zeros(len(src), top), []
     for part in _groups(time, scorer.progress.advance):
         sources, moment = src[part], time[part][:1]
+        if not len(pool := destinations[first_events < scorer.stream.cuts(moment)]):
+            continue
+        ranker = Ranker(scorer, pool, top, exclude_linked=ranking.exclude_linked)
+        size = len(pool) if scorer.decoder else max(top, ranking.shortlist or len(pool))
         best = (
             ranker.shortlisted(sources, moment, size) if size < len(pool) else ranker.exact(sources, moment)
         )
-        logits[part], places[part] = best.scores, best.places
+        logits[part, : len(pool)], nodes[part, : len(pool)] = best.scores, pool[best.places]
         if size < len(pool) and (sample := checked[part]).any():
             found = Best(best.scores[sample], best.places[sample])
             recall.append((*recalled(found, ranker.exact(sources[sample], moment)), int(sample.sum())))
     counts = torch.tensor(recall, dtype=torch.int64).view(-1, 3)
     scores = scorer.frozen.task.probabilities(logits.double()).masked_fill_(logits == -torch.inf, -1)
-    return _collect(world, dst=pool[places], score=scores, recall=counts)
+    return _collect(world, dst=nodes, score=scores, recall=counts)
 
 
 def _start(trained: Trained, rows: Rows, control: Control) -> tuple[World, Scorer, list[Tensor]]:
-    world = World.join(trained.config.cluster.device)
+    world = World.join(trained.config.cluster.device, trained.config.cluster.timeout)
     scorer = Scorer(
         Frozen(trained, World(world.device), rows.unseen), Progress(control, speaks=not world.rank)
     )
@@ -120,12 +121,15 @@ def _groups(time: Tensor, advance: Callable[[str, int, int], None]) -> Iterator[
         advance("recommend", done, len(edges))
 
 
-def _destinations(frozen: Frozen) -> Tensor:
-    def build(folder: Path) -> None:
-        np.save(folder / "nodes.npy", distinct_nodes(frozen.graph.dst))
+def _destinations(frozen: Frozen) -> tuple[Tensor, Tensor]:
+    """Sorted, and the event that first made each one a destination."""
 
-    key = {"kind": "destinations", "graph": frozen.graph.fingerprint}
-    return torch.from_numpy(frozen.cache.arrays(key, build)["nodes"])
+    def build(folder: Path) -> None:
+        np.save(folder / "firsts.npy", np.stack(np.unique(frozen.graph.dst, return_index=True)))
+
+    key = {"kind": "first arrivals", "graph": frozen.graph.fingerprint}
+    nodes, events = torch.from_numpy(frozen.cache.arrays(key, build)["firsts"])
+    return nodes, events
 
 
 def _recall_sample(rows: int, destinations: int, ranking: Ranking) -> Tensor:

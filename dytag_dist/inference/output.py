@@ -2,9 +2,9 @@
 
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,12 +19,17 @@ from dytag_dist.storage import Location
 _PLAIN_NUMBER = r"^-\d+(\.\d+)?$"
 _ROWS_AT_ONCE = 10_000
 
+IdStyle = Literal["exact", "spreadsheet"]
+
 
 class OutputFile:
     """Made before the work begins, so that a bad name or an unreachable store costs no time."""
 
-    def __init__(self, url: str | Path, queries: object = None) -> None:
+    def __init__(self, url: str | Path, queries: object = None, ids: IdStyle | None = None) -> None:
+        if ids not in (None, "exact", "spreadsheet"):
+            raise ConfigError(f"ids is exact or spreadsheet, not {ids!r}")
         self.location = location = Location(url)
+        self._ids = ids
         self._suffix = PurePosixPath(location.name).suffix.lower()
         if self._suffix not in _WRITERS:
             raise ConfigError(f"{location} must end in {', '.join(_WRITERS)}, which chooses the format")
@@ -33,7 +38,21 @@ class OutputFile:
         if isinstance(queries, str | Path) and _resolved(Location(queries)) == _resolved(location):
             raise ConfigError(f"{location} holds the queries; name another file for the answers")
 
+    def require_writable(self, columns: Iterable[pa.ChunkedArray]) -> None:
+        """A spreadsheet needs some ids changed and a join needs them exact, so the user has to say which."""
+        for column in columns if self._suffix == ".csv" and not self._ids else ():
+            if _is_text(column) and len(found := column.filter(_formulas(column))):
+                raise ConfigError(
+                    f"a spreadsheet would run {found[0].as_py()!r} in {self.location.name} as a formula; "
+                    "write Parquet (.parquet) or JSON Lines (.jsonl), or choose --ids exact, which suits "
+                    "programs, or --ids spreadsheet, which puts an apostrophe before such ids"
+                )
+
     def write(self, table: pa.Table) -> None:
+        if self._suffix == ".csv" and self._ids != "exact":
+            table = pa.table(
+                [_defused(each) if _is_text(each) else each for each in table.columns], table.column_names
+            )
         content = io.BytesIO()
         _WRITERS[self._suffix](table, content)
         self.location.write_bytes(content.getvalue())
@@ -48,18 +67,25 @@ def _write_csv(table: pa.Table, file: IO[bytes]) -> None:
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_fixed_size_list(column.type):
             columns |= {f"{name}_{slot}": values for slot, values in enumerate(as_matrix(column).T)}
-        elif pa.types.is_primitive(column.type):
-            columns[name] = column
         else:
-            columns[name] = _defused(column.cast(pa.string()))
+            columns[name] = column.cast(pa.string()) if _is_text(column) else column
     pyarrow.csv.write_csv(pa.table(columns), file)
 
 
-def _defused(texts: pa.ChunkedArray) -> pa.ChunkedArray:
-    runs = pc.and_not(
+def _is_text(column: pa.ChunkedArray) -> bool:
+    return not (pa.types.is_primitive(column.type) or pa.types.is_fixed_size_list(column.type))
+
+
+def _formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    texts = column.cast(pa.string())
+    return pc.and_not(
         pc.match_substring_regex(texts, FORMULA), pc.match_substring_regex(texts, _PLAIN_NUMBER)
     )
-    return pc.if_else(runs, pc.binary_join_element_wise("'", texts, ""), texts)
+
+
+def _defused(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    texts = column.cast(pa.string())
+    return pc.if_else(_formulas(texts), pc.binary_join_element_wise("'", texts, ""), texts)
 
 
 def _write_parquet(table: pa.Table, file: IO[bytes]) -> None:

@@ -24,7 +24,7 @@ class Ranker:
 
     def exact(self, sources: Tensor, time: Tensor) -> Best:
         """Scores every destination, a block at a time."""
-        scorer, (rows, linked) = self.scorer, self._linked(sources, time)
+        scorer, (rows, excluded) = self.scorer, self._excluded(sources, time)
         score = self._from_embeddings(sources, time) if scorer.decoder else None
         best = Best(torch.empty(len(sources), 0), torch.empty(len(sources), 0, dtype=torch.int64))
         size = max(1, min(scorer.batch_size, _SCORES_AT_ONCE // len(sources)))
@@ -32,8 +32,8 @@ class Ranker:
         for done, places in enumerate(blocks, 1):
             nodes = self.pool[places]
             scores = score(nodes) if score else self._pairs(sources, nodes.expand(len(sources), -1), time)
-            inside = slice(*torch.searchsorted(linked, places[[0, -1]] + torch.arange(2)).tolist())
-            scores[rows[inside], linked[inside] - places[0]] = -torch.inf
+            inside = slice(*torch.searchsorted(excluded, places[[0, -1]] + torch.arange(2)).tolist())
+            scores[rows[inside], excluded[inside] - places[0]] = -torch.inf
             best = best.merged(Best.of(scores, places, self.top), self.top)
             scorer.progress.advance("destinations", done, len(blocks))
         return best
@@ -43,7 +43,7 @@ class Ranker:
         found = []
         for part in sources.split(max(1, _SCORES_AT_ONCE // len(self.pool))):
             promises = promise(self.scorer.stream, part, time, self.pool)
-            promises[self._linked(part, time)] = -torch.inf
+            promises[self._excluded(part, time)] = -torch.inf
             listed = Best.of(promises, torch.arange(len(self.pool)), size)
             scores = self._pairs(part, self.pool[listed.places], time)
             found.append(
@@ -70,15 +70,22 @@ class Ranker:
         score = partial(_all_pairs, decoder, decoder.source(embed(sources)))
         return lambda nodes: score(decoder.destination(embed(nodes)))
 
-    def _linked(self, sources: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+    def _excluded(self, sources: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         """Rows of `sources` and places to leave out, ordered by place."""
         stream = self.scorer.stream
-        limit = len(stream.src) if self.exclude_linked else 0
-        events, counts = stream.index.listed(sources, stream.cuts(time), limit)
+        events, counts = stream.index.listed(
+            sources, stream.cuts(time), len(stream.src) * self.exclude_linked
+        )
         rows = torch.repeat_interleave(counts)
         outgoing = stream.src[events] == sources[rows]
-        places, order = torch.searchsorted(self.pool, stream.dst[events[outgoing]]).sort()
-        return rows[outgoing][order], places
+        # A source is offered to itself only once it has made a self-loop.
+        own = torch.isin(sources, self.pool).nonzero()[:, 0]
+        if len(own):
+            own = own[stream.first_meetings(sources[own], sources[own], time) < 0]
+        places, order = torch.searchsorted(
+            self.pool, torch.cat([stream.dst[events[outgoing]], sources[own]])
+        ).sort()
+        return torch.cat([rows[outgoing], own])[order], places
 
 
 def _all_pairs(decoder: PairDecoder, src: Tensor, dst: Tensor) -> Tensor:

@@ -39,11 +39,12 @@ class Trained:
         asked = with_changes(Config(), {"data.version": None, **changes}).data.version
         config = for_evaluation(run, {key: value for key, value in changes.items() if key != "data.version"})
         checkpoint = open_checkpoint(run, best_step(run))
-        then = Dataset.open(config.data.path, config.data.version).manifest
-        name = f"version {then.version} of {config.data.path}"
-        checkpoint.require_data(name, then.fingerprint, then.events, then.nodes)
-        if asked is not None and asked < then.version:
-            raise ConfigError(f"data.version cannot be below {then.version}, which this run trained on")
+        then = Dataset.open(config.data.path, config.data.version)
+        checkpoint.require_data(then)
+        if asked is not None and asked < then.manifest.version:
+            raise ConfigError(
+                f"data.version cannot be below {config.data.version}, which this run trained on"
+            )
         history, dataset, _ = open_data(config.data.model_copy(update={"version": asked}))
         return cls(config, history, dataset, checkpoint)
 

@@ -85,6 +85,7 @@ def depends_on_batch(module: nn.Module) -> bool:
 class Model(nn.Module):
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
     static: ClassVar[bool] = False  # True if it sees the training period's graph, whatever the time asked
+    bounded: ClassVar[bool] = True  # False if it has weights for each node
     learning_rate: ClassVar[float] = 1e-4  # the default of `train.lr`
     shuffles: ClassVar[bool] = False  # the default of `train.shuffle`
     penalty_name: ClassVar[str] = "auxiliary loss"  # what a report calls the sum of `penalties`
@@ -100,6 +101,11 @@ class Model(nn.Module):
         self.state: StateLayout | None = None  # set by a model that keeps node memory
         self.teacher: Teacher | None = None  # set by a model that learns from one
         self.independent = True  # False if a score depends on the other pairs of its batch
+
+    @classmethod
+    def embeds_alone(cls, settings: Any) -> bool:
+        """Whether the source's embedding, as its decoder gets it, is the same in any pair."""
+        return issubclass(cls, NodeModel)
 
     @property
     def worker_invariant(self) -> bool:

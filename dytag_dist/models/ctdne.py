@@ -37,6 +37,7 @@ class CTDNE(NodeModel):
     Settings = CTDNESettings
     settings: CTDNESettings
     static = True
+    bounded = False
     learning_rate = 1e-2
     search_space: ClassVar[dict[str, Any]] = {
         "model.dim": [64, 128, 256],

@@ -100,6 +100,10 @@ class MoMentPair(JointModel):
             del self.decoder
             self.between.extend([nn.ReLU(), nn.Linear(settings.dim, shape.outputs)])
 
+    @classmethod
+    def embeds_alone(cls, settings: MoMentPairSettings) -> bool:
+        return settings.modalities
+
     def plan(self, graph: GraphView, queries: Queries) -> MoMentPairPlan:
         pairs = Pairs.of(queries)
         counting = Counting(graph, queries, pairs.ends, self.settings.partners)

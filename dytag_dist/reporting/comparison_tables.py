@@ -125,7 +125,7 @@ def _notes(results: Results) -> list[str]:
     if any(map(results.leaks, results.rows)):
         notes.append("‡ A score depends on the other pairs of its batch, which leaks the label.")
     if any("worker-invariant" in cell.waived for cell in results.cells):
-        notes.append("Some runs used the throughput mode, whose results depend on the number of workers.")
+        notes.append("Some results depend on the number of workers, through dropout, bf16 or train.groups.")
     return notes
 
 

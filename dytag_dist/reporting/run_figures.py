@@ -17,3 +17,12 @@ def figure_rows(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 
 def _number(value: float | None) -> str:
     return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+
+
+def waiver_notes(metrics: dict[str, Any]) -> list[str]:
+    causes = metrics.get("waived_by", {})
+    return [
+        f"These results are not {name}"
+        + (f", owing to {' and '.join(causes[name])}." if name in causes else ".")
+        for name in metrics["waived_guarantees"]
+    ]

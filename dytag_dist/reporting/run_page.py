@@ -11,7 +11,7 @@ from dytag_dist.models.registry import model_class
 from dytag_dist.reporting.charts import COLORS, Chart, legend, look, panels, whole_ticks
 from dytag_dist.reporting.comparison_tables import metric_title
 from dytag_dist.reporting.page import Page, Section
-from dytag_dist.reporting.run_figures import figure_rows
+from dytag_dist.reporting.run_figures import figure_rows, waiver_notes
 from dytag_dist.reporting.tables import Table
 from dytag_dist.storage import Location
 from dytag_dist.training.run_folder import RunFolder
@@ -23,7 +23,7 @@ Entries = list[dict[str, Any]]
 
 def run_page(run: RunFolder, inside: Section) -> Page:
     config, metrics = run.config(), run.metrics()
-    warnings = waiver_warnings(metrics) if metrics else ["This run has not finished."]
+    warnings = waiver_notes(metrics) if metrics else ["This run has not finished."]
     sections = [Section("Results", figure_tables(metrics or {})), *training_sections(run), inside]
     facts = setting_facts(config) | (_cost_facts(metrics) if metrics else {})
     name = f"{facts.pop('Model')} on {facts.pop('Dataset')}"
@@ -37,11 +37,6 @@ def setting_facts(config: Config) -> dict[str, str]:
         "Task": config.task.name.replace("_", " "),
         "Protocol": config.protocol,
     }
-
-
-def waiver_warnings(metrics: dict[str, Any]) -> list[str]:
-    waived = metrics["waived_guarantees"]
-    return [f"These results are not {', nor '.join(waived)}."] if waived else []
 
 
 def figure_tables(metrics: dict[str, Any]) -> list[Table]:

@@ -26,7 +26,8 @@ from dytag_dist.reporting.charts import (
 )
 from dytag_dist.reporting.comparison_tables import metric_title
 from dytag_dist.reporting.page import Page, Section
-from dytag_dist.reporting.run_page import figure_tables, setting_facts, training_sections, waiver_warnings
+from dytag_dist.reporting.run_figures import waiver_notes
+from dytag_dist.reporting.run_page import figure_tables, setting_facts, training_sections
 from dytag_dist.reporting.tables import Strong, Table
 from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.tuning.folder import StudyFolder, Trial, leader
@@ -57,7 +58,7 @@ def study_page(study: StudyFolder) -> Page:
         charts = [chart for each in training_sections(RunFolder(study.best_run)) for chart in each.charts]
         sections.append(Section("The winner's full training", charts=charts))
     sections.append(Section("Trials", [_trial_table(trials, list(config.tune.dimensions), best)]))
-    warnings = waiver_warnings(result["metrics"]) if result else ["This study has not finished."]
+    warnings = waiver_notes(result["metrics"]) if result else ["This study has not finished."]
     return Page("Study", study.location.name, facts, warnings, sections, to_yaml(config))
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -33,35 +34,41 @@ class World:
     device_group: dist.ProcessGroup | None = None  # NCCL on GPUs
     host_group: dist.ProcessGroup | None = None  # always gloo, so that small talk never waits on a GPU
     traffic: Traffic = field(default_factory=Traffic)
+    timeout: timedelta | None = None  # of each collective; torch gives a new group its own default otherwise
 
     def __post_init__(self) -> None:
         if self.size > 1:
             _keep_gloo_from_preempting()
 
     @classmethod
-    def join(cls, device: str = "auto") -> Self:
+    def join(cls, device: str = "auto", timeout: float | None = None) -> Self:
         """This process and, if torch.distributed is initialised, its peers."""
         on_gpu = device == "cuda" or (device == "auto" and torch.cuda.is_available())
         home = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         if not dist.is_initialized():
             return cls(home)
         group = dist.group.WORLD  # gloo on GPUs too, where workers share one
-        host_group = dist.new_group(backend="gloo") if "nccl" in dist.get_backend() else group
-        return cls(home, dist.get_rank(), dist.get_world_size(), group, host_group)
+        limit = timedelta(seconds=timeout) if timeout else None
+        host_group = dist.new_group(backend="gloo", timeout=limit) if "nccl" in dist.get_backend() else group
+        return cls(home, dist.get_rank(), dist.get_world_size(), group, host_group, timeout=limit)
 
     def split(self, groups: int) -> Self:
         """This worker's group, of `groups` equal runs of ranks."""
         if groups == 1:
             return self
         size = self.size // groups
-        device_group, host_group = (dist.new_subgroups(size, backend=name)[0] for name in (None, "gloo"))
+        device_group, host_group = (
+            dist.new_subgroups(size, timeout=self.timeout, backend=name)[0] for name in (None, "gloo")
+        )
         return replace(
             self, rank=self.rank % size, size=size, device_group=device_group, host_group=host_group
         )
 
     def side_channel(self) -> Self:
         """The same workers on a connection of its own, for another thread."""
-        return self if self.size == 1 else replace(self, host_group=dist.new_group(backend="gloo"))
+        if self.size == 1:
+            return self
+        return replace(self, host_group=dist.new_group(backend="gloo", timeout=self.timeout))
 
     def share(self, count: int, rank: int | None = None) -> slice:
         """A worker's part of `count` items; by default this one's."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dytag_dist.config import Config
 from dytag_dist.data.arrays import GraphArrays
+from dytag_dist.data.manifest import Manifest
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
@@ -43,11 +44,20 @@ class Task(ABC):
         self.config, self.graph, self.stream, self.splits = config, graph, stream, splits
 
     @classmethod
-    def check(cls, config: Config) -> None:
+    def check(cls, config: Config, dataset: Manifest) -> None:
         """Refuses a config or a dataset that does not suit this task, before any work is done."""
         given = config.task.model_dump(exclude_defaults=True, exclude={"name"})
         if given and not cls.has_frozen_encoder:
             raise ConfigError(f"task.{next(iter(given))} needs task.name=node_classification")
+
+    @classmethod
+    def reads_destination(cls, config: Config) -> bool:
+        """Whether an answer depends on the query's destination."""
+        return True
+
+    def has_yet_to_learn(self, figures: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
+        """Whether a validation's figures, and the best so far, say too little to count towards stopping."""
+        return False
 
     def conditions(self) -> dict[str, Any]:
         """What a reader of the figures must know about how they were made."""

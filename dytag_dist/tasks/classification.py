@@ -1,7 +1,8 @@
 """Predict each event's label from what came before it."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor, from_numpy
 
 from dytag_dist.config import Config
 from dytag_dist.data.arrays import GraphArrays
-from dytag_dist.data.dataset import Dataset
+from dytag_dist.data.manifest import Manifest
 from dytag_dist.errors import ConfigError, DataError
 from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
@@ -31,18 +32,24 @@ class EdgeClassification(Task):
         self.labels = from_numpy(graph.label)
 
     @classmethod
-    def check(cls, config: Config) -> None:
-        super().check(config)
+    def check(cls, config: Config, dataset: Manifest) -> None:
+        super().check(config, dataset)
         keys = {"negatives", "candidates", "ranked_events"}
         if given := config.eval.model_dump(include=keys, exclude_defaults=True):
             raise ConfigError(f"eval.{next(iter(given))} is for link prediction, not {config.task.name}")
-        classes = Dataset.open(config.data.path, config.data.version).manifest.classes
+        classes = dataset.classes
         if len(classes) < 2:
             found = f"only the label {classes[0]!r}" if classes else "no labels"
             raise DataError(
                 f"{config.task.name} needs two classes or more, and {config.data.path} has {found}; "
                 "import it with --label COLUMN"
             )
+
+    def has_yet_to_learn(self, figures: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
+        """On skewed labels a model gives the commonest class for some epochs, and only an AUC moves."""
+        if str(self.config.eval.metric).rpartition(".")[2] not in CLASS_METRICS:
+            return False
+        return figures["f1"] == figures["majority_f1"] or best["f1"] <= best["majority_f1"]
 
     def training_candidates(self, events: Tensor, epoch: int) -> Tensor:
         return self.stream.dst[events, None]

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from dytag_dist.config import Config
 from dytag_dist.models.base import Model, ModelShape
 from dytag_dist.models.node_classifier import NodeClassifier
+from dytag_dist.models.registry import model_class, model_settings
 from dytag_dist.tasks.classification import EdgeClassification
 from dytag_dist.tasks.metrics import CLASS_METRICS, one_against_rest_auc
 
@@ -17,6 +19,11 @@ class NodeClassification(EdgeClassification):
     measures = ("auc", *CLASS_METRICS)
     has_frozen_encoder = True
     learning_rate = 1e-3
+
+    @classmethod
+    def reads_destination(cls, config: Config) -> bool:
+        embeds_alone = model_class(config.model.name).embeds_alone(model_settings(config.model))
+        return config.task.node == "destination" or not embeds_alone
 
     def new_model(self, shape: ModelShape) -> Model:
         encoder = super().new_model(replace(shape, outputs=1))

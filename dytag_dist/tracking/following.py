@@ -15,8 +15,8 @@ from dytag_dist.config.log import SUBMITTED
 from dytag_dist.errors import Preempted
 from dytag_dist.storage import Location
 from dytag_dist.tracking.trackers import Status, Tracker, open_tracker
-from dytag_dist.training.resolving import has_begun
 from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.stored import StoredRun
 
 if TYPE_CHECKING:
     from dytag_dist.tuning.folder import StudyFolder
@@ -36,7 +36,7 @@ def tracked_run(config: Config, run: RunFolder) -> AbstractContextManager[None]:
         return nullcontext()
     if SUBMITTED in os.environ:
         config.log.require_lasting_store()
-    if not has_begun(run):  # these are of an attempt that is about to be replaced
+    if not StoredRun.read(run):  # these are of an attempt that is about to be replaced
         for file in (run.steps_file, run.validations_file, run.location / _SENT):
             file.remove()
     return _following(config, _RunFollower(config, run).update)

@@ -10,6 +10,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import RunError
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.markers import read_marker
@@ -64,16 +65,15 @@ class Checkpoint:
         for number in range(world.rank, len(files) + world.rank, world.size):
             memory.restore(self._tensors(files[number]) if number < len(files) else {})
 
-    def require_data(self, name: str, fingerprint: str, events: int, nodes: int) -> None:
-        then, now = self.manifest["counts"], {"events": events, "nodes": nodes}
-        if fingerprint != self.manifest["fingerprint"]:
-            changed = [
-                f"{key} were {count}, now {now[key]}" for key, count in then.items() if count != now[key]
-            ]
-            changed.append(f"fingerprint was {self.manifest['fingerprint'][:12]}, now {fingerprint[:12]}")
+    def require_data(self, dataset: Dataset) -> None:
+        now = dataset.manifest
+        if now.fingerprint != (then := self.manifest["fingerprint"]):
+            counts = ((key, count, getattr(now, key)) for key, count in self.manifest["counts"].items())
+            changed = [f"{key} were {old}, now {new}" for key, old, new in counts if old != new]
+            changed.append(f"fingerprint was {then[:12]}, now {now.fingerprint[:12]}")
             raise RunError(
-                f"{name} is not the data that this run trained on ({'; '.join(changed)}); "
-                "restore it, or choose another run.dir"
+                f"version {now.version} of {dataset.location} is not the data that this run trained on "
+                f"({'; '.join(changed)}); restore it, or choose another run.dir"
             )
 
     def _tensors(self, file: File) -> dict[str, Tensor]:

@@ -106,7 +106,8 @@ def hold_to_budget(device: torch.device, budget: int | None) -> None:
     """From here on, torch's allocator fails before the process takes more of a GPU than `budget`."""
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
-        allowed = max(0, budget - CUDA_CONTEXT_BYTES) / total if budget else 1.0
+        # The context's size is only assumed, so it never takes most of a budget.
+        allowed = max(budget / 2, budget - CUDA_CONTEXT_BYTES) / total if budget else 1.0
         torch.cuda.set_per_process_memory_fraction(min(allowed, _gpu_share(device)), device)
 
 

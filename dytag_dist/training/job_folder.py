@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from dytag_dist.config import Config, load_config, to_yaml
+from dytag_dist.config import Config, load_config, to_yaml, with_changes
 from dytag_dist.errors import RunError
 from dytag_dist.markers import read_marker
 from dytag_dist.storage import Location
@@ -46,7 +46,11 @@ class JobFolder:
     def config(self) -> Config:
         if not (self.is_marked() and self.exists()):
             raise RunError(f"there is no {self.kind} at {self.location}")
-        return load_config(self.config_file.url)
+        config = load_config(self.config_file.url)
+        # Format 1 had no such key, and gave no text a prefix.
+        return (
+            config if "prefix" in config.data.model_fields_set else with_changes(config, {"data.prefix": ""})
+        )
 
     def write_config(self, config: Config) -> None:
         self.config_file.write_bytes(to_yaml(config).encode())

@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from dytag_dist.config import Config
+from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import RunError
+from dytag_dist.graph.splits import require_fair_periods
 from dytag_dist.models.node_classifier import NodeClassifier
 from dytag_dist.store.world import World
 from dytag_dist.tasks.base import Metrics
@@ -17,12 +19,14 @@ from dytag_dist.training.control import Control
 from dytag_dist.training.course import Course
 from dytag_dist.training.encoder_run import EncoderControl, finished_encoder, own_encoder
 from dytag_dist.training.evaluation import Evaluator
+from dytag_dist.training.guarantees import waivers
 from dytag_dist.training.guarded import Guard, GuardedLocation
 from dytag_dist.training.loop import Trainer
 from dytag_dist.training.pacing import Pacer
 from dytag_dist.training.peak import PeakMemory
-from dytag_dist.training.resolving import has_begun, require_resumable
+from dytag_dist.training.progress import Progress
 from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.stored import StoredRun
 from dytag_dist.training.workspace import Workspace
 
 
@@ -30,22 +34,29 @@ def train_job(
     config: Config, control: Control, claim: Claim | None = None, measure: bool = True
 ) -> dict[str, Any]:
     """Trains, or resumes, the run of a resolved config, and returns what `metrics.json` holds."""
-    world = World.join(config.cluster.device)
+    world = World.join(config.cluster.device, config.cluster.timeout)
     if claim:
         claim.require()
     run = RunFolder(GuardedLocation(str(config.run.dir), Guard(claim, config.run.max_outage)))
     checkpoints = Checkpoints(run.checkpoints)
     resumed = checkpoints.newest_whole(world)
+    if not resumed and run.metrics_file.exists():
+        raise RunError(
+            f"{run.location} has finished, but has no whole checkpoint to go on from; "
+            f"restore {run.checkpoints}, or choose another run.dir"
+        )
     encoder = None if resumed else _encoder_checkpoint(config, control, claim)
     workspace, pacer = Workspace(config, world, training=True), Pacer(control, world)
     peak = PeakMemory(world.device)
     if resumed:
         require_same_data(resumed, workspace)
+    elif config.eval.enabled:
+        require_fair_periods(workspace.graph.time, config.split, _dataset(config).manifest.time.show)
     start = _encoder_weights(encoder, workspace) if encoder else None
     trainer = Trainer(workspace, run, pacer, resumed, start)
     with closing(trainer.strategy):
         if world.rank == 0:
-            run.begin(config)
+            run.begin(config, workspace.graph.fingerprint)
             checkpoints.prune(config.train.keep_checkpoints, resumed.step if resumed else -1)
         world.gather(None)
         best_step, progress, epoch_steps = trainer.fit(), trainer.progress, trainer.course.steps
@@ -53,14 +64,10 @@ def train_job(
     measure = measure and config.eval.enabled  # a trial needs only the validations on its way
     figures = final_figures(workspace, pacer, open_checkpoint(run, best_step)) if measure else {}
     metrics = {
-        "model": config.model.name,
-        "task": config.task.name,
-        "protocol": config.protocol,
-        **workspace.task.conditions(),
+        **_conditions(workspace, progress),
         "workers": world.size,
         "strategy": config.cluster.strategy,
         "device": world.device.type,
-        "waived_guarantees": _waived_guarantees(workspace),
         "resumed_from_step": resumed and resumed.step,
         "steps": progress.step,
         "epoch_steps": epoch_steps,
@@ -77,18 +84,11 @@ def train_job(
 
 
 def evaluate_job(config: Config, step: int, control: Control) -> dict[str, Any]:
-    world = World.join(config.cluster.device)
+    world = World.join(config.cluster.device, config.cluster.timeout)
     workspace, checkpoint = Workspace(config, world), open_checkpoint(RunFolder(str(config.run.dir)), step)
     require_same_data(checkpoint, workspace)
-    about = {
-        "model": config.model.name,
-        "task": config.task.name,
-        "protocol": config.protocol,
-        **workspace.task.conditions(),
-        "best_step": step,
-    }
     figures = final_figures(workspace, Pacer(control, world), checkpoint)
-    return {**about, "waived_guarantees": _waived_guarantees(workspace), **figures}
+    return {**_conditions(workspace, checkpoint.progress), "best_step": step, **figures}
 
 
 def final_figures(workspace: Workspace, pacer: Pacer, checkpoint: Checkpoint) -> dict[str, Metrics]:
@@ -106,9 +106,9 @@ def final_figures(workspace: Workspace, pacer: Pacer, checkpoint: Checkpoint) ->
 
 
 def require_same_data(checkpoint: Checkpoint, workspace: Workspace) -> None:
-    data, graph = workspace.config.data, workspace.graph
+    data = workspace.config.data
     name = f"version {data.version} of {data.path}"
-    checkpoint.require_data(name, graph.fingerprint, graph.events, graph.nodes)
+    checkpoint.require_data(_dataset(workspace.config))
     then, now = vars(checkpoint.shape), vars(workspace.shape)
     if changed := [f"{key} was {then[key]}, now {now[key]}" for key in now if then[key] != now[key]]:
         raise RunError(f"{name} no longer gives the inputs that this run trained on ({'; '.join(changed)})")
@@ -122,23 +122,32 @@ def _encoder_checkpoint(config: Config, control: Control, claim: Claim | None) -
         return open_checkpoint(RunFolder(url), finished_encoder(url)[1])
     encoder = own_encoder(config)
     run = RunFolder(str(encoder.run.dir))
-    if has_begun(run):
-        require_resumable(encoder, run)
+    if stored := StoredRun.read(run):
+        stored.result_for(encoder, _dataset(encoder))
     # A finished one takes no further step.
     metrics = train_job(encoder, EncoderControl(control), claim, measure=False)
     return open_checkpoint(run, metrics["best_step"])
 
 
 def _encoder_weights(checkpoint: Checkpoint, workspace: Workspace) -> dict[str, Tensor]:
-    graph = workspace.graph
-    checkpoint.require_data(workspace.config.data.path, graph.fingerprint, graph.events, graph.nodes)
+    checkpoint.require_data(_dataset(workspace.config))
     return NodeClassifier.frozen_weights(checkpoint.weights())
 
 
-def _waived_guarantees(workspace: Workspace) -> list[str]:
-    waived = {
-        "causal": workspace.config.protocol == "published",
-        "batch-independent": not workspace.model.independent,
-        "worker-invariant": workspace.config.train.groups > 1,
+def _dataset(config: Config) -> Dataset:
+    return Dataset.open(config.data.path, config.data.version)
+
+
+def _conditions(workspace: Workspace, progress: Progress) -> dict[str, Any]:
+    """What a reader of the figures must know about how they were made."""
+    config = workspace.config
+    waived = waivers(config, workspace.model, progress.precision)
+    return {
+        "model": config.model.name,
+        "task": config.task.name,
+        "protocol": config.protocol,
+        **workspace.task.conditions(),
+        "precision": progress.precision,
+        "waived_guarantees": list(waived),
+        "waived_by": waived,
     }
-    return [name for name, is_waived in waived.items() if is_waived]

@@ -13,7 +13,7 @@ from dytag_dist.training.checkpoints import Checkpoint, Checkpoints
 from dytag_dist.training.course import Course
 from dytag_dist.training.evaluation import Evaluator
 from dytag_dist.training.feed import Feed, Inputs
-from dytag_dist.training.hardware import autocast, seed_dropout
+from dytag_dist.training.hardware import autocast, seed_dropout, uses_bf16
 from dytag_dist.training.logs import RunLog
 from dytag_dist.training.objective import objective
 from dytag_dist.training.pacing import Pacer
@@ -53,7 +53,8 @@ class Trainer:
         self.log = RunLog(run, self.progress, self.world, self.saver.later)
         self.memory = workspace.new_memory(self.group)
         model = workspace.new_model().train()
-        self.patience = self.config.train.patience if trainable(model) else 1  # validations would only repeat
+        self.has_weights = bool(trainable(model))
+        self.patience = self.config.train.patience if self.has_weights else 1  # validations would only repeat
         if resumed:
             model.load_state_dict(resumed.weights())
         elif start:
@@ -82,6 +83,8 @@ class Trainer:
         workspace, progress, epoch = self.workspace, self.progress, self.progress.epoch
         candidates = partial(workspace.task.training_candidates, epoch=epoch)
         feed = Feed(workspace, workspace.train_stream, self.group, candidates, epoch, readings=self.readings)
+        in_bf16 = self.has_weights and uses_bf16(self.config.train.precision, self.world.device)
+        progress.precisions = sorted({*progress.precisions, "bf16" if in_bf16 else "fp32"})
         started = time.perf_counter()
         for inputs in feed.over(self.course.batches(epoch, progress.epoch_step)):
             self.log.step(self.step(inputs))
@@ -192,6 +195,8 @@ class Trainer:
         epoch = progress.epoch + progress.epoch_step / self.course.steps
         entry = {"step": progress.step, "epoch": epoch, "value": metrics[part][measure], "metrics": metrics}
         progress.validations.append(entry)
+        best = next(each for each in progress.validations if each["step"] == progress.best_step)
+        entry["counts"] = not workspace.task.has_yet_to_learn(metrics[part], best["metrics"][part])
         self.log.validation(entry)
         self.pacer.tell(
             {

@@ -11,7 +11,12 @@ class Progress:
     epoch_step: int = 0  # steps done in that epoch
     events: int = 0
     seconds: float = 0.0  # spent training on those events
-    validations: list[dict[str, Any]] = field(default_factory=list)  # step, epoch, value, metrics
+    validations: list[dict[str, Any]] = field(default_factory=list)  # step, epoch, value, metrics, counts
+    precisions: list[str] = field(default_factory=list)  # in which its steps were taken
+
+    @property
+    def precision(self) -> str | None:
+        return " and ".join(self.precisions) or None
 
     @property
     def best_step(self) -> int | None:
@@ -21,4 +26,4 @@ class Progress:
     @property
     def validations_since_best(self) -> int:
         best = self.best_step
-        return sum(entry["step"] > best for entry in self.validations)
+        return sum(entry["step"] > best and entry.get("counts", True) for entry in self.validations)

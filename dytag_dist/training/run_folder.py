@@ -15,7 +15,7 @@ RECORDS = "records"  # raw records only grow, so checkpoints share their files
 
 
 class RunFolder(JobFolder):
-    kind, format_version = "run", 1
+    kind, format_version = "run", 2
 
     def __init__(self, url: str | Location) -> None:
         super().__init__(url)
@@ -30,9 +30,17 @@ class RunFolder(JobFolder):
             raise RunError(f"{self.location} is a study; its winner's run is {self.location / 'best'}")
         return super().config()
 
-    def begin(self, config: Config) -> None:
+    def exists(self) -> bool:
+        found = super().exists()
+        if not found and self.metrics_file.exists():
+            raise RunError(
+                f"{self.config_file} is missing from a finished run; restore it, or choose another run.dir"
+            )
+        return found
+
+    def begin(self, config: Config, fingerprint: str) -> None:
         """From here until the metrics are written, the run counts as unfinished."""
-        self.write_marker()
+        self.write_marker(fingerprint=fingerprint)
         self.metrics_file.remove()
         self.write_config(config)
         if self.location.is_local:

@@ -44,6 +44,8 @@ class Estimate:
     placement: Placement
     items: tuple[Item, ...]
     beside_workers: int  # host bytes of the driver and of an embedded Ray cluster
+    assumed_device: int = 0  # bytes of each worker's that rest on no measurement
+    assumed_host: int = 0
 
     @property
     def device(self) -> int:
@@ -96,6 +98,14 @@ class Estimate:
             )
         return None
 
+    @property
+    def surely_fails(self) -> bool:
+        """Whether it falls short even if all that is only assumed takes nothing."""
+        machine = self.machine
+        host = machine.host + machine.workers * self.assumed_host
+        roomier = replace(machine, device=machine.device + self.assumed_device, host=host)
+        return replace(self, machine=roomier).shortfall is not None
+
     def _largest(self, device: int, host: int) -> str:
         size, name = max((device * item.device + host * item.host, item.name) for item in self.items)
         return f"{name} alone: {readable(size)}"
@@ -119,7 +129,11 @@ def estimate(needs: Needs, config: Config, machine: Machine, workers: int) -> Es
     placement = place(sizes, room, workers)
     tables = _tables(needs, config, sizes, placement, workers)
     items = tuple(item for item in (*tables, *working) if item != Item(item.name, item.home))
-    return replace(before, placement=placement, items=items)
+    found = replace(before, placement=placement, items=items)
+    if not machine.gpu:
+        return found
+    slack = int(_activations(needs, machine, workers, group) * (1 - 1 / _CUDA_FACTOR))
+    return replace(found, assumed_device=CUDA_CONTEXT_BYTES + slack, assumed_host=_CUDA_HOST_LIBRARIES)
 
 
 def _table_sizes(needs: Needs, workers: int, group: int) -> TableSizes:

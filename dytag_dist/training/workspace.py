@@ -1,5 +1,6 @@
 """All that a worker reads while it trains or evaluates: the stream, its splits and its tables."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property
 
@@ -24,6 +25,8 @@ from dytag_dist.store.memory import NodeMemory, StateHomes
 from dytag_dist.store.world import World
 from dytag_dist.tasks.registry import TASKS
 from dytag_dist.training.hardware import Machine, hold_to_budget, keep_freed_memory, release_freed_memory
+
+logger = logging.getLogger(__name__)
 
 
 class Workspace:
@@ -97,8 +100,10 @@ class Workspace:
         config, world, graph = self.config, self.world, self.graph
         needs, machine = Needs.of(self, training=self.training), Machine.smallest(config, world)
         self.estimate = world.gather(estimate(needs, config, machine, world.size))[0]
-        if shortfall := self.estimate.shortfall:
-            raise RunError(f"this does not fit: {shortfall} (`dytag plan` shows every table)")
+        if self.estimate.surely_fails:
+            raise RunError(f"this does not fit: {self.estimate.shortfall} (`dytag plan` shows every table)")
+        if self.estimate.shortfall and world.rank == 0:
+            logger.warning("by CUDA's assumed overheads this may not fit: %s", self.estimate.shortfall)
         hold_to_budget(world.device, config.memory.device)
         self.placement = homes = self.estimate.placement
         self.node_table = self._table(

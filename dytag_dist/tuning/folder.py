@@ -56,7 +56,7 @@ def leader(trials: list[Trial]) -> Trial | None:
 class StudyFolder(JobFolder):
     """Its config is resolved, with the whole space. Trials and the winner are changes to it."""
 
-    kind, format_version = "study", 1
+    kind, format_version = "study", 2
 
     def __init__(self, url: str | Location) -> None:
         super().__init__(url)

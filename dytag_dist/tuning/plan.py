@@ -13,7 +13,8 @@ from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.models.registry import model_class, model_settings
 from dytag_dist.storage import Location
-from dytag_dist.training.resolving import PLACE_KEYS, differences, resolve
+from dytag_dist.training.resolving import name_unread_settings, resolve
+from dytag_dist.training.stored import PLACE_KEYS, differences, with_stored_choices
 from dytag_dist.tuning.folder import StudyFolder, leader
 from dytag_dist.tuning.space import Point, Space
 
@@ -36,11 +37,14 @@ class Plan:
             raise ConfigError("a study selects by validation, so it cannot have eval.enabled=false")
         name = given.model.name.rpartition(":")[2]
         self.folder = StudyFolder(given.run.dir or f"runs/{Location(given.data.path).name}-{name}-study")
-        settings = given.tune if given.tune.dimensions else _with_default_space(given)
+        stored = self.folder.config() if self.has_begun() else None
+        settings = given.tune if given.tune.dimensions else _with_default_space(given, stored)
         self.space = Space(settings)
         self._check_space(given)
+        given = with_stored_choices(given, stored) if stored else given
         self.config = self._resolved(given, settings.model_copy(update={"trials": self._trial_count()}))
-        self._manifest = Dataset.open(self.config.data.path, self.config.data.version).manifest
+        self.dataset = Dataset.open(self.config.data.path, self.config.data.version)
+        self._manifest = self.dataset.manifest
         self.fingerprint = self._manifest.fingerprint
         self._interval = self._choose_interval()
 
@@ -49,10 +53,19 @@ class Plan:
         if not self.folder.exists():
             return False
         trials = self.folder.trials()
-        return bool(leader(trials)) or any(trial.curve and trial.state == "unfinished" for trial in trials)
+        if leader(trials) or any(trial.curve and trial.state == "unfinished" for trial in trials):
+            return True
+        if self.folder.best_run.names():
+            raise RunError(
+                f"{self.folder.journal_file} has lost the trials behind {self.folder.best_run}; "
+                "restore it, or choose another run.dir"
+            )
+        return False
 
     def require_resumable(self) -> None:
         changed = differences(self.folder.config(), self.config, _RESUME_KEYS)
+        if (tried := len(self.folder.trials())) > (self.config.tune.trials or 0):
+            changed.append(f"tune.trials is {self.config.tune.trials}, and it has tried {tried}")
         if self.folder.marker()["fingerprint"] != self.fingerprint:
             changed.append(f"{self.config.data.path} is other data")
         if changed:
@@ -77,7 +90,7 @@ class Plan:
 
     def _run(self, point: Point, folder: Location) -> Config:
         plain = self.config.model_copy(update={"tune": TuneConfig()})
-        return resolve(with_changes(plain, {**point, "run.dir": folder.url}))
+        return resolve(with_changes(plain, {**point, "run.dir": folder.url})).config
 
     def _shortened(self, full: Config) -> Config:
         """On a small dataset little changes, and the winner's trial is also its full training."""
@@ -111,11 +124,10 @@ class Plan:
         return max(1, min(LONGEST_INTERVAL, length // FEWEST_VALIDATIONS))
 
     def _resolved(self, given: Config, settings: TuneConfig) -> Config:
-        changes: dict[str, Any] = {"run.dir": (self.folder.trial_runs / "none").url}
-        if given.data.version is None and self.has_begun():
-            changes["data.version"] = self.folder.config().data.version
-        config = resolve(with_changes(given, changes))
+        config = resolve(with_changes(given, {"run.dir": (self.folder.trial_runs / "none").url})).config
         kept: dict[str, Any] = {"tune": settings}
+        if "data.encoder" in self.space.distributions:  # each has a pooling and a prefix of its own
+            kept["data"] = config.data.model_copy(update=given.data.model_dump(include={"pooling", "prefix"}))
         if "model.name" in self.space.distributions:  # each model has defaults of its own
             kept |= {"model": given.model, "train": given.train}
         return with_changes(config.model_copy(update=kept), {"run.dir": self.folder.location.url})
@@ -137,22 +149,28 @@ class Plan:
                 raise ConfigError(f"tune.space: {key} says where trials run, and is the same for all")
             if key.startswith("data.") and isinstance(dimension, Range):
                 raise ConfigError(f"tune.space: each value of {key} encodes the text anew, so give a list")
-        problems = []
+        valid, problems = [], []
         for point in self.space.random_points(_POINTS_CHECKED):
             try:
-                model_settings(with_changes(given, point).model)
-                return
+                model_settings((config := with_changes(given, point)).model)
+                valid.append(config)
             except ConfigError as problem:
                 problems.append(problem)
-        raise ConfigError(f"tune.space: {problems[0]}")
+        if not valid:
+            raise ConfigError(f"tune.space: {problems[0]}")
+        name_unread_settings(valid, self.space.distributions)
 
 
-def _with_default_space(given: Config) -> TuneConfig:
-    """The model's space, less the keys that the user has set."""
+def _with_default_space(given: Config, stored: Config | None) -> TuneConfig:
+    """The model's space, less the keys that the user has set. A study that has begun keeps its own."""
+    if stored:
+        return given.tune.model_copy(update={"space": stored.tune.space})
     default, chosen = (
         model_class(given.model.name).search_space,
         dict(dotted(given.model_dump(exclude_unset=True))),
     )
+    unread = model_settings(given.model).unread()
+    default = {key: values for key, values in default.items() if key not in unread}
     fixed = [key for key in default if chosen.get(key) is not None]
     if len(fixed) == len(default):
         raise ConfigError(

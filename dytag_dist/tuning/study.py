@@ -16,6 +16,7 @@ from dytag_dist.training.claim import Claim
 from dytag_dist.training.control import Control
 from dytag_dist.training.guarded import Guard, GuardedLocation
 from dytag_dist.training.jobs import train_job
+from dytag_dist.training.stored import mention_newer_data
 from dytag_dist.tuning.folder import StudyFolder, Trial, leader
 from dytag_dist.tuning.journal import Journal
 from dytag_dist.tuning.plan import Plan
@@ -35,6 +36,7 @@ class Study:
         self.folder = folder = StudyFolder(GuardedLocation(plan.folder.location.url, guard))
         if plan.has_begun():
             plan.require_resumable()
+            mention_newer_data(folder.location, plan.dataset)
         else:
             for leftover in (folder.trial_runs, folder.table_file, folder.journal_file):
                 leftover.remove()

@@ -3,11 +3,12 @@
 import logging
 
 from dytag_dist.config import Config, to_yaml
+from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import RunError
 from dytag_dist.storage import Location
 from dytag_dist.training.checkpoints import MANIFEST
-from dytag_dist.training.resolving import has_begun, require_resumable
 from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.stored import StoredRun
 from dytag_dist.tuning.folder import Trial
 from dytag_dist.tuning.study import Study
 
@@ -26,20 +27,19 @@ def prepare_winner(study: Study, winner: Trial) -> Config:
         study.trained_winner = winner.number
     config, trial_run = study.plan.winner(winner.params), folder.trial_run(winner.number)
     folder.best_file.write_bytes(to_yaml(config).encode())
-    if not has_begun(RunFolder(folder.best_run)) and _continues(config, trial_run):
+    if not StoredRun.read(RunFolder(folder.best_run)) and _continues(config, study.plan.dataset, trial_run):
         _copy_run(trial_run, folder.best_run, with_metrics=False)
     trial_run.location.remove()
     return config
 
 
-def _continues(config: Config, run: RunFolder) -> bool:
+def _continues(config: Config, dataset: Dataset, run: RunFolder) -> bool:
     try:
-        if not has_begun(run):
-            return False
-        require_resumable(config, run)
+        if stored := StoredRun.read(run):
+            stored.result_for(config, dataset)
     except RunError:
         return False
-    return True
+    return stored is not None
 
 
 def _copy_run(run: RunFolder, target: Location, with_metrics: bool) -> None:

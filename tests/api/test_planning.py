@@ -149,6 +149,6 @@ def test_the_planned_peak_is_within_a_fifth_of_a_real_runs(tmp_path):
 
 @pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
 def test_the_dtgb_configs_resolve(file, small_dataset, tmp_path):
-    config = resolve(load_config(str(file), [f"data.path={small_dataset}", f"run.dir={tmp_path}"]))
+    config = resolve(load_config(str(file), [f"data.path={small_dataset}", f"run.dir={tmp_path}"])).config
     assert config.model.name == ("mpfa" if file.stem.endswith("_mpfa") else "moment")
     assert config.train.batch_size == config.train.lr_batch_size or config.train.warmup_steps

@@ -5,11 +5,13 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+import dytag_dist as dytag
+from dytag_dist.api import training
 from dytag_dist.cli import Parser, main
 from dytag_dist.errors import ConfigError
 from dytag_dist.inference.output import OutputFile
 from dytag_dist.storage import Location
-from tests.support.inference import assert_close
+from tests.support.inference import assert_close, short_run
 
 
 def test_the_commands_write_what_the_api_returns(run_of, events, tmp_path, monkeypatch, capsys):
@@ -43,10 +45,36 @@ def test_a_failure_leaves_the_last_answers(run_of, tmp_path, monkeypatch, capsys
 
 def test_ids_stay_text_in_a_csv_at_any_url():
     ids = ["=1+1", " @x", "+1", "-2+3", "-7", "007", 'a,"b"\nc', "é"]
-    OutputFile("memory://answers/ids.csv").write(pa.table({"id": ids, "score": [-0.5] * len(ids)}))
+    OutputFile("memory://answers/ids.csv", ids="spreadsheet").write(
+        pa.table({"id": ids, "score": [-0.5] * len(ids)})
+    )
     text = Location("memory://answers/ids.csv").read_bytes().decode()
     rows = list(csv.reader(text.splitlines(keepends=True), quoting=csv.QUOTE_NONNUMERIC))
     assert rows[1:] == [[f"'{id}", -0.5] for id in ids[:4]] + [[id, -0.5] for id in ids[4:]]
+
+
+def test_a_csv_never_changes_an_id_unasked(events, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    handles = events[["src", "dst", "time"]].replace({"n1": "@alice", "n2": "-x7Q"})
+    dytag.import_dataset(handles, "data", bipartite=False)
+    run = short_run("data", "run")
+    handles.to_csv("all.csv", index=False)
+    handles.query("src == 'n0' and dst == 'n0'").to_csv("plain.csv", index=False)
+    with monkeypatch.context() as patch:
+        patch.delattr(training, "run_job")
+        for words in (["predict", "run", "all.csv"], ["recommend", "run", "plain.csv"], ["embed", "run"]):
+            assert main([*words, "out.csv"]) == 1
+            error = capsys.readouterr().err
+            assert all(
+                choice in error for choice in (".parquet", ".jsonl", "--ids exact", "--ids spreadsheet")
+            )
+    assert not (tmp_path / "out.csv").exists() and main(["predict", "run", "plain.csv", "out.csv"]) == 0
+    assert main(["predict", "run", "all.csv", "out.csv", "--ids", "exact"]) == 0
+    written = pd.read_csv("out.csv")
+    assert written["src"].equals(handles["src"])
+    assert_close(run.predict("out.csv")["score"], written["score"])
+    assert main(["embed", "run", "out.csv", "--ids", "spreadsheet"]) == 0
+    assert {"'@alice", "'-x7Q", "n0"} < set(pd.read_csv("out.csv")["id"])
 
 
 def test_settings_may_follow_an_option_and_a_double_dash_still_ends_options():

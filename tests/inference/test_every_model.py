@@ -8,10 +8,11 @@ import pytest
 
 import dytag_dist as dytag
 from dytag_dist.config import with_changes
+from dytag_dist.errors import DataError
 from dytag_dist.models.registry import MODELS, model_class
 from dytag_dist.training.checkpoints import open_checkpoint
 from dytag_dist.training.run_folder import RunFolder
-from tests.support.inference import assert_close, evaluation_scores, events_frame
+from tests.support.inference import assert_close, evaluation_scores, events_frame, short_run
 
 pytestmark = pytest.mark.parametrize("model", MODELS)
 COLUMNS = ["src", "dst", "time"]
@@ -39,6 +40,21 @@ def test_predict_gives_the_evaluations_scores_in_any_order_and_grouping(model, r
     assert_close(dytag.load_run(run.path, {"eval.batch_size": 3}).predict(few)["score"], expected[few.index])
 
 
+@pytest.mark.parametrize("end", [None, "source", "destination"])
+def test_a_classifier_predicts_the_evaluations_scores(model, end, run_of, dataset, events, tmp_path):
+    if model == "edgebank":
+        pytest.skip("it only recalls pairs")
+    of_nodes = {"name": "node_classification", "node": end, "encoder_run": run_of(model).path}
+    run = short_run(dataset, tmp_path, model, {"task": of_nodes if end else {"name": "edge_classification"}})
+    answers = run.predict(events[COLUMNS], every_class=True)
+    assert_close(answers.filter(like="score_"), evaluation_scores(run))
+    if end == "source" and model in ("dygformer", "tcl", "cawn", "tpnet"):
+        with pytest.raises(DataError, match="--dst"):
+            run.predict(events[["src", "time"]])
+    elif end == "source":
+        assert_close(run.predict(events[["src", "time"]])["score"], answers["score"])
+
+
 def test_unseen_nodes_have_no_history_whatever_else_is_asked(model, run_of, events):
     run, strangers = run_of(model), [f"new{number}" for number in range(12)]
     queries = pd.DataFrame({"src": "n0", "dst": strangers, "time": events["time"].max() + 1})
@@ -51,7 +67,9 @@ def test_unseen_nodes_have_no_history_whatever_else_is_asked(model, run_of, even
 def test_recommend_agrees_with_brute_force(model, run_of, events):
     run, past, end = run_of(model), events["time"][125], events["time"].max()
     queries = pd.DataFrame({"src": ["n1", "n0", "new", "n5"], "time": [end + 9, past, end + 9, past]})
-    pairs = queries.merge(events[["dst"]].drop_duplicates(), how="cross")
+    pairs = queries.merge(events.groupby("dst")["time"].min().rename("first").reset_index(), how="cross")
+    looped = pairs["src"].map(events.query("src == dst").groupby("src")["time"].min()) < pairs["time"]
+    pairs = pairs[(pairs["first"] < pairs["time"]) & ((pairs["src"] != pairs["dst"]) | looped)][COLUMNS]
     pairs["score"] = run.predict(pairs)["score"]
     earlier = pairs.merge(events, on=["src", "dst"], suffixes=("", "_linked")).query("time_linked < time")
     unlinked = pairs[~(pairs["src"] + pairs["dst"]).isin(earlier["src"] + earlier["dst"])]

@@ -8,6 +8,9 @@ from dytag_dist.errors import Preempted, RunError
 from dytag_dist.store.placement import Placement, Room, TableSizes, place
 from dytag_dist.store.world import World
 from dytag_dist.training.control import Control
+from dytag_dist.training.hardware import Machine
+from dytag_dist.training.needs import Needs
+from dytag_dist.training.sizing import estimate
 from dytag_dist.training.workspace import Workspace
 from tests.support.budgets import with_room
 from tests.support.runs import assert_same_figures, figures, step_values, tiny_config, train
@@ -116,3 +119,13 @@ def test_a_run_that_cannot_fit_says_so_before_it_writes(key, cause, dataset, tmp
     with pytest.raises(RunError, match=rf"does not fit.*{cause}.*has 10\.0 KiB.*{key}"):
         train(mpfa(dataset, tmp_path, {key: "10KiB"}))
     assert not list(tmp_path.iterdir())
+
+
+def test_only_what_was_measured_can_refuse_a_run_on_a_gpu(dataset, tmp_path):
+    config = mpfa(dataset, tmp_path)
+    needs = Needs.of(Workspace(config, World.join("cpu")), training=True)
+    small, tiny = (
+        estimate(needs, config, Machine(True, size, 1 << 30, 1 << 30, 1), 1) for size in (1 << 29, 1 << 10)
+    )
+    assert small.shortfall and not small.surely_fails
+    assert tiny.surely_fails

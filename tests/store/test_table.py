@@ -1,5 +1,6 @@
 import mmap
 import os
+import time
 
 import numpy as np
 import pytest
@@ -102,3 +103,19 @@ def test_exactly_the_pages_of_the_rows_are_requested(width, tmp_path):
     np.testing.assert_array_equal(table.select(torch.tensor(rows)), values[rows])
     offsets = header + 4 * (width * np.array(rows)[:, None] + np.arange(width))
     assert requested == set(np.unique(offsets // page))
+
+
+def gives_up_on_an_absent_peer(kind):
+    world = World.join("cpu", timeout=1)
+    world.gather(None)
+    world = world.side_channel() if kind == "side" else world.split(2)
+    if world.rank:
+        return time.sleep(2)
+    with pytest.raises(RuntimeError, match="Timed out waiting 1000ms"):
+        world.sum(torch.ones(1))
+    return True
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("side", 2), ("split", 4)])
+def test_every_further_group_keeps_to_the_clusters_timeout(kind, workers, gloo):
+    assert gloo.run(workers, gives_up_on_an_absent_peer, kind)[0]

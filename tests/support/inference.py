@@ -2,13 +2,12 @@
 
 import numpy as np
 import pandas as pd
-import torch
 
 import dytag_dist as dytag
 from dytag_dist.training.checkpoints import best_step, open_checkpoint
 from dytag_dist.training.run_folder import RunFolder
 from tests.support.runs import open_workspace, tiny_config
-from tests.support.scoring import true_pair_scores
+from tests.support.scoring import true_pair_logits
 from tests.support.streams import random_events
 
 NODES = pd.DataFrame({"id": [f"n{node}" for node in range(40)], "size": np.linspace(-3, 3, 40)})
@@ -42,7 +41,7 @@ def evaluation_scores(run, config=None):
     """Of every event's true pair, as the evaluator finds them."""
     workspace = open_workspace(config or run.config)
     workspace.model.load_state_dict(best_weights(run))
-    return torch.sigmoid(true_pair_scores(workspace).double()).numpy()
+    return workspace.task.probabilities(true_pair_logits(workspace).double()).squeeze(1).numpy()
 
 
 def assert_close(actual, expected):

@@ -31,7 +31,7 @@ def tiny_config(dataset, run, model="moment", changes=None):
         "train": {"epochs": 2, "batch_size": 16, "lr": 0.003, "precision": "fp32"},
         "cluster.device": "cpu",
     }
-    return resolve(with_changes(with_changes(Config(), settings), changes or {}))
+    return resolve(with_changes(with_changes(Config(), settings), changes or {})).config
 
 
 def open_workspace(config):

@@ -5,6 +5,7 @@ from sklearn.dummy import DummyClassifier
 from sklearn.metrics import precision_recall_fscore_support
 
 from dytag_dist.errors import ConfigError, DataError
+from dytag_dist.training.run_folder import RunFolder
 from tests.support.runs import figures, open_workspace, step_values, tiny_config, train
 from tests.support.scoring import evaluator
 
@@ -20,6 +21,15 @@ def test_a_label_that_follows_from_the_nodes_is_learnt(write_labelled, tmp_path)
     metrics = train(tiny_config(dataset, tmp_path / "run", "jodie", EDGES | {"train.lr": 0.03}))
     assert metrics["test"]["transductive"]["f1"] > 0.95
     assert metrics["test"]["transductive"]["majority_f1"] < 0.4
+
+
+def test_a_model_that_still_gives_the_commonest_class_is_not_stopped(write_labelled, tmp_path):
+    dataset = write_labelled(lambda src, dst: (dst % 5 == 1).astype(int))
+    config = tiny_config(dataset, tmp_path / "run", "jodie", EDGES | {"train": {"epochs": 14, "patience": 1}})
+    test = train(config)["test"]["transductive"]
+    every = [entry["metrics"]["transductive"] for entry in RunFolder(config.run.dir).validations()]
+    assert sum(each["f1"] == each["majority_f1"] for each in every) >= 3
+    assert test["f1"] > test["majority_f1"] + 0.05
 
 
 @pytest.mark.parametrize("model", ["moment", "tgn"])

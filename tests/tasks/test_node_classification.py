@@ -34,7 +34,7 @@ def weights(run):
 
 def on_encoder(encoder, run, changes=None):
     settings = NODES | {"task.encoder_run": str(encoder), "run.dir": str(run), "cluster.device": "cpu"}
-    return resolve(with_changes(Config(), settings | (changes or {})))
+    return resolve(with_changes(Config(), settings | (changes or {}))).config
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_named_encoder_supplies_its_settings_and_may_then_go(small_dataset, tm
     with pytest.raises(RunError, match="unfinished"):
         on_encoder(encoder, tmp_path / "other")
     shutil.rmtree(encoder)
-    assert resolve(load_config(str(run / "config.yaml"))) == config
+    assert resolve(load_config(str(run / "config.yaml"))).config == config
     assert figures(evaluate(str(run))) == figures(metrics)
 
 

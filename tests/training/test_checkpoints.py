@@ -179,5 +179,5 @@ def test_a_start_clears_what_a_kill_left_but_not_a_write_under_way(small_dataset
     for file in (old, fresh, record):
         file.touch()
     os.utime(old, (0, 0))
-    RunFolder(str(tmp_path)).begin(tiny_config(small_dataset, tmp_path / "elsewhere"))
+    RunFolder(str(tmp_path)).begin(tiny_config(small_dataset, tmp_path / "elsewhere"), "fingerprint")
     assert list(tmp_path.rglob("*.partial")) == [fresh]

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -99,6 +101,42 @@ def test_the_time_unit_changes_nothing(tmp_path):
         )
         losses.append(step_values(config))
     np.testing.assert_array_equal(*losses)
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "waived"),
+    [
+        ("moment", {}, {}),
+        (
+            "moment",
+            {"model.dropout": 0.1, "train.precision": "bf16"},
+            {"worker-invariant": ["dropout", "bf16"]},
+        ),
+        ("edgebank", {"train.precision": "bf16"}, {}),
+        ("gat", {}, {"causal": ["a static model"]}),
+        ("ctdne", {}, {"causal": ["a static model"], "bounded": ["weights for each node"]}),
+    ],
+)
+def test_a_run_records_its_precision_and_what_it_gave_up(model, changes, waived, small_dataset, tmp_path):
+    metrics = train(tiny_config(small_dataset, tmp_path, model, changes | {"train.max_steps": 1}))
+    for found in (metrics, evaluate(str(tmp_path))):
+        assert (found["waived_by"], found["waived_guarantees"]) == (waived, list(waived))
+        assert found["precision"] == ("bf16" if "worker-invariant" in waived else "fp32")
+
+
+@pytest.mark.parametrize(("busy", "period"), [(slice(150, 202), "validation"), (slice(190, 238), "test")])
+def test_a_timestamp_that_starves_a_period_is_named_with_a_split_that_works(busy, period, tmp_path):
+    src, dst, _ = random_events()
+    time = np.arange(240)
+    time[busy] = busy.start
+    dataset = write_stream(tmp_path / "data", src, dst, time)
+    with pytest.raises(
+        DataError, match=f"{period} split has only 2 of 240 .* timestamp {busy.start} "
+    ) as refusal:
+        train(tiny_config(dataset, tmp_path / "run"))
+    advice = dict(re.findall(r"(split\.\w+)=([\d.]+)", str(refusal.value)))
+    metrics = train(tiny_config(dataset, tmp_path / "run", changes=advice | {"train.max_steps": 1}))
+    assert min(metrics[name]["transductive"]["events"] for name in ("validation", "test")) > 15
 
 
 def test_a_metric_without_events_is_an_error(tmp_path):

@@ -159,7 +159,7 @@ def test_the_table_holds_no_formula(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "study.json").write_text('{"format_version": 2}')
+    (tmp_path / "study.json").write_text('{"format_version": 3}')
     (tmp_path / "config.yaml").touch()
     with pytest.raises(RunError, match="newer"):
         status(str(tmp_path))

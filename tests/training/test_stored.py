@@ -1,0 +1,114 @@
+"""A run's results always belong to the settings and the data that they stand under."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import dytag_dist as dytag
+from dytag_dist.errors import RunError
+from tests.support.comparisons import comparison_config
+from tests.support.inference import events_frame, import_events
+from tests.support.runs import tiny_config, train_until_stopped
+from tests.support.studies import SerialPool, study_config
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return import_events(events_frame(), tmp_path / "data")
+
+
+@pytest.fixture
+def config(dataset, tmp_path):
+    return dytag.make_config(tiny_config(dataset, tmp_path / "run", "jodie"), {"data.version": None})
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_refused(command, config, changes, message):
+    before = contents(config.run.dir)
+    with pytest.raises(RunError, match=message):
+        command(config, changes)
+    assert contents(config.run.dir) == before
+
+
+def test_a_limit_cannot_go_below_what_is_trained(config):
+    train_until_stopped(dytag.make_config(config, {"data.version": 1}), 10)
+    for _ in ("stopped", "finished"):
+        assert_refused(dytag.train, config, {"train.epochs": 1}, r"past train\.epochs=1; set it to 2 or more")
+        assert_refused(dytag.train, config, {"train.max_steps": 3}, r"past train\.max_steps=3")
+        steps = dytag.train(config).metrics["steps"]
+    assert_refused(dytag.train, config, {"train.precision": "bf16"}, "finished with train.precision=fp32")
+    before = contents(config.run.dir)
+    for same in ({"train.max_steps": steps}, {"eval.test": False}, {"eval.enabled": False}):
+        assert "test" in dytag.train(config, same).metrics
+    assert contents(config.run.dir) == before
+
+
+def test_patience_cannot_go_below_a_wait_that_the_run_sat_out(config):
+    stuck = {"train.lr": 1e-30, "train.epochs": 9}
+    assert dytag.train(config, stuck).metrics["best_step"] < 9
+    assert_refused(dytag.train, config, stuck | {"train.patience": 2}, r"past train\.patience=2; set it to 3")
+
+
+def test_a_comparison_and_a_study_keep_their_limits_too(dataset, tmp_path, monkeypatch):
+    dytag.compare(grid := comparison_config(dataset, tmp_path / "grid", {"compare.seeds": 1}))
+    assert_refused(dytag.compare, grid, {"train.max_steps": 1}, r"past train\.max_steps=1")
+    SerialPool(monkeypatch)
+    dytag.tune(study := study_config(dataset, tmp_path / "study", {"tune.trials": 2}))
+    assert_refused(dytag.tune, study, {"tune.trials": 1}, "tune.trials is 1, and it has tried 2")
+    (tmp_path / "study" / "optuna.journal").unlink()
+    assert_refused(dytag.tune, study, {}, "has lost the trials behind")
+
+
+@pytest.mark.parametrize("fault", ["deleted", "damaged"])
+def test_results_outlive_their_checkpoints(fault, config, tmp_path):
+    config = dytag.make_config(config, {"train.epochs": 1})
+    metrics = dytag.train(config).metrics
+    if fault == "deleted":
+        shutil.rmtree(tmp_path / "run" / "checkpoints")
+    for weights in tmp_path.glob("run/checkpoints/*/weights.safetensors"):
+        weights.write_bytes(b"")
+    assert dytag.train(config).metrics == metrics
+    assert_refused(dytag.train, config, {"train.epochs": 2}, "has finished, but has no whole checkpoint")
+    shutil.rmtree(config.data.path)
+    import_events(events_frame(seed=1), config.data.path)
+    assert_refused(dytag.train, config, {}, "other data|not the data")
+    (tmp_path / "run" / "config.yaml").unlink()
+    assert_refused(dytag.train, config, {}, "config.yaml is missing from a finished run")
+
+
+def test_finished_work_mentions_newer_data(config, dataset, tmp_path, monkeypatch, caplog):
+    SerialPool(monkeypatch)
+    work = {
+        dytag.train: config,
+        dytag.tune: study_config(dataset, tmp_path / "study", {"tune.trials": 1}),
+        dytag.compare: comparison_config(dataset, tmp_path / "grid", {"compare.seeds": 1}),
+    }
+    for command, settings in work.items():
+        command(settings)
+    assert "newer" not in caplog.text
+    dytag.import_dataset(events_frame(40, since=1000), dataset, append=True)
+    for command, settings in work.items():
+        caplog.clear()
+        command(settings)
+        assert "keeps to version 1" in caplog.text and "newer version 2 has 40 more events" in caplog.text
+
+
+def test_a_setting_that_no_model_reads_is_named(dataset, tmp_path, monkeypatch, caplog):
+    SerialPool(monkeypatch)
+    jodie = {"data.path": dataset, "model": {"name": "jodie", "dim": 8}, "train.max_steps": 1}
+    run = dytag.train(jodie, {"run.dir": str(tmp_path / "plain")})
+    dytag.train(f"{run.path}/config.yaml")
+    dytag.compare(comparison_config(dataset, tmp_path / "grid", {"compare.seeds": 1}))
+    assert "no effect" not in caplog.text
+    for command, changes in (
+        (dytag.train, {"model.neighbors": 3}),
+        (dytag.tune, {"tune.space.model.neighbors": [10]}),
+        (dytag.compare, {"compare.sweep.model.neighbors": [3], "compare.seeds": 1}),
+    ):
+        caplog.clear()
+        command(jodie, changes | {"run.dir": str(tmp_path / command.__name__)})
+        assert "no effect on jodie with these settings: model.neighbors" in caplog.text
