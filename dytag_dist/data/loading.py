@@ -52,7 +52,8 @@ def open_data(config: DataConfig) -> tuple[DataConfig, Dataset, Encoding | None]
     pinned = config.model_copy(update=changes)
     encoding = Encoding.of(dataset, pinned)
     pooling = encoding.settings.pooling if encoding else config.pooling or "mean"
-    return pinned.model_copy(update={"pooling": pooling}), dataset, encoding
+    prefix = encoding.settings.prefix if encoding else config.prefix or ""
+    return pinned.model_copy(update={"pooling": pooling, "prefix": prefix}), dataset, encoding
 
 
 def load_graph(config: DataConfig, cache: MachineCache) -> GraphArrays:

@@ -75,7 +75,7 @@ class Encoding:
             if manifest.node_vector_width and manifest.event_vector_width:
                 return None
             name = DEFAULT_ENCODER  # for the kind that came without vectors
-        own = ModelDefaults()
+        own = encoder_defaults(dataset, name) if None in (config.pooling, config.prefix) else ModelDefaults()
         if own.unsupported and config.pooling is None:
             raise ConfigError(
                 f"the encoder {name} declares {' and '.join(own.unsupported)}, which cannot be applied here; "

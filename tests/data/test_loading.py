@@ -80,7 +80,7 @@ def expected_inputs(tables, kind, encoded, prefers_text):
 def test_any_mix_of_inputs_loads_as_written(tmp_path_factory, nodes, events, encoder, time):
     folder, rng = tmp_path_factory.mktemp("mix"), np.random.default_rng(0)
     tables = write(folder / "data", {"nodes": nodes, "events": events}, rng, time)
-    config = DataConfig(path=str(folder / "data"), encoder=encoder)
+    config = DataConfig(path=str(folder / "data"), encoder=encoder, pooling="mean", prefix="")
     encoded = rng.normal(0, 0.01, (TEXTS, 4)).astype(np.float16)
     store_vectors(config, encoded)
     with pytest.MonkeyPatch.context() as patch:
@@ -115,7 +115,9 @@ def test_any_mix_of_inputs_loads_as_written(tmp_path_factory, nodes, events, enc
 def test_the_encoder_follows_what_the_dataset_has(tmp_path, text, vector, asked, pinned):
     has = {"text": text, "vector": vector, "features": False}
     write(tmp_path, {"nodes": has, "events": has}, np.random.default_rng(0))
-    assert pin_data(DataConfig(path=str(tmp_path), encoder=asked)).encoder == pinned
+    assert (
+        pin_data(DataConfig(path=str(tmp_path), encoder=asked, pooling="mean", prefix="")).encoder == pinned
+    )
 
 
 def test_a_pinned_config_survives_an_append_and_another_working_directory(tmp_path, monkeypatch):
@@ -126,7 +128,7 @@ def test_a_pinned_config_survives_an_append_and_another_working_directory(tmp_pa
     write_text_dataset(tmp_path / "data", ["three"], append=True)
     monkeypatch.chdir(os.sep)
     assert pin_data(pinned) == DataConfig(
-        path=str(tmp_path / "data"), version=1, encoder=str(tmp_path / "model"), pooling="mean"
+        path=str(tmp_path / "data"), version=1, encoder=str(tmp_path / "model"), pooling="mean", prefix=""
     )
 
 
@@ -140,7 +142,7 @@ def test_encoders_share_the_events(tmp_path):
     write_text_dataset(tmp_path / "data", ["one", "two"])
     cache = MachineCache(CacheConfig(dir=str(tmp_path / "cache")))
     for width in (2, 3):
-        config = DataConfig(path=str(tmp_path / "data"), encoder=f"width/{width}")
+        config = DataConfig(path=str(tmp_path / "data"), encoder=f"width/{width}", pooling="mean", prefix="")
         store_vectors(config, np.ones((2, width), np.float16))
         assert load_graph(config, cache).node_features.vectors.shape == (3, width)
     assert len(cache.entries()) == 1 + 2 * 2
