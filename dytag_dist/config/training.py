@@ -63,7 +63,9 @@ class TrainConfig(Section):
     shuffle: bool | None = Field(
         None, description="Mix batches from the whole period; each model has a default."
     )
-    precision: Literal["auto", "fp32", "bf16"] = Field("auto", description="`auto`: bf16 where it is fast.")
+    precision: Literal["auto", "fp32", "bf16"] | None = Field(
+        None, description="`auto`: bf16 where it is fast. Each model has a default."
+    )
     compile: bool = Field(False, description="Train through `torch.compile`; meant for long runs on GPUs.")
     init_from: str | None = Field(None, description="Start from this run's best weights, with its model.")
     time_scale: tuple[PositiveFloat, PositiveFloat] | None = Field(

@@ -88,6 +88,7 @@ class Model(nn.Module):
     bounded: ClassVar[bool] = True  # False if it has weights for each node
     learning_rate: ClassVar[float] = 1e-4  # the default of `train.lr`
     shuffles: ClassVar[bool] = False  # the default of `train.shuffle`
+    precision: ClassVar[str] = "auto"  # the default of `train.precision`
     penalty_name: ClassVar[str] = "auxiliary loss"  # what a report calls the sum of `penalties`
     search_space: ClassVar[dict[str, Any]] = {  # the default of `tune.space`
         "model.dim": [64, 128, 256],

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import ModelShape, Output
-from dytag_dist.models.layers.basic import Dropout, take
+from dytag_dist.models.layers.basic import take
+from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.models.layers.recurrent import PlainUpdate
 from dytag_dist.models.memory_model import MemoryModel, MemoryPlan, MemorySettings
 from dytag_dist.store.memory import NodeRows

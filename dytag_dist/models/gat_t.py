@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from dytag_dist.models.base import AttentionSettings
 from dytag_dist.models.hop_model import HopModel, HopSettings
 from dytag_dist.models.layers.attention import masked_softmax
-from dytag_dist.models.layers.basic import Dropout
+from dytag_dist.models.layers.dropout import Dropout
 
 
 class GATtSettings(HopSettings, AttentionSettings):

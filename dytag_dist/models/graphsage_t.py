@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dytag_dist.models.hop_model import HopModel, HopSettings
-from dytag_dist.models.layers.basic import Dropout
+from dytag_dist.models.layers.dropout import Dropout
 
 
 class MeanAggregation(nn.Module):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dytag_dist.config import Config
 from dytag_dist.errors import ConfigError
+from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import AttentionSettings, ModelShape, NodeModel, Output
 from dytag_dist.models.layers.attention import QueryBlock
@@ -76,6 +77,8 @@ class MoMentPlan:
     texts: Rows | None  # [queries, 1 + neighbours]: the node's own, then its neighbours'
     has_text: Tensor  # which of those slots are real
     batch_bias: Tensor | None  # [queries, queries], for attention across the batch
+    query_keys: Tensor  # for dropout, as are the next
+    token_keys: Tensor  # of `sequences`
 
 
 class MoMent(NodeModel):
@@ -109,6 +112,10 @@ class MoMent(NodeModel):
             self.fusion = two_layers(small, small, dim)
             self.beta = nn.Parameter(torch.ones(1))
 
+    @property
+    def worker_invariant(self) -> bool:
+        return self.independent  # every dropout has keys
+
     def plan(self, graph: GraphView, queries: Queries) -> MoMentPlan:
         history = graph.latest(queries.nodes, queries.times, self.settings.neighbors)
         features = graph.event_features(history.events)
@@ -117,6 +124,7 @@ class MoMent(NodeModel):
         step = max(1, 512 // self.settings.dim) if graph.device.type == "cpu" else self.settings.neighbors
         sequences = Ragged.of(features.index * len(gaps) + gap_slots, history.mask, step)
         nodes = torch.cat([queries.nodes[:, None], history.neighbors], dim=1)
+        keys = query_keys(graph, queries)
         return MoMentPlan(
             features,
             sequences,
@@ -126,21 +134,24 @@ class MoMent(NodeModel):
             texts=graph.node_features(nodes) if self.textual else None,
             has_text=nodes >= 0,
             batch_bias=None if self.independent else _same_column_bias(queries),
+            query_keys=keys,
+            token_keys=sequences.packed(keyed_integers(keys[:, None], torch.arange(self.settings.neighbors))),
         )
 
     def embed(self, queries: Queries, plan: MoMentPlan) -> Output:
         times = self.time(plan.gaps)
-        structural = self.structure(plan.event_features.values, times, plan.sequences)  # Eq. 4, 5
+        # Eq. 4, 5
+        structural = self.structure(plan.event_features.values, times, plan.sequences, plan.token_keys)
         output = Output(embeddings=structural, details={"structural": structural})
         tokens, internal = output.details, []
         if plan.texts is not None:  # Eq. 1
             texts = take(self.text_input(plan.texts.values), plan.texts.index)
-            tokens["textual"] = _encode(self.text_encoder, texts[:, 0], texts, plan.has_text, plan.batch_bias)
+            tokens["textual"] = _encode(self.text_encoder, texts[:, 0], texts, plan.has_text, plan)
             internal.append(tokens["textual"])
         if self.settings.temporal:  # Eq. 2, 3: empty slots count as zeros, so the mean also tells the density
             moments = take(self.time_input(times), plan.gap_slots)
             density = (plan.in_window[:, None].to(moments.dtype) @ moments)[:, 0] / moments.shape[1]
-            tokens["temporal"] = _encode(self.time_encoder, density, moments, plan.in_window, plan.batch_bias)
+            tokens["temporal"] = _encode(self.time_encoder, density, moments, plan.in_window, plan)
             internal.append(self.gamma * tokens["temporal"])
         if not internal:
             return output
@@ -161,10 +172,15 @@ class MoMent(NodeModel):
         return {name: self.settings.alpha * term for name, term in terms.items()}  # Eq. 11
 
 
-def _encode(
-    block: QueryBlock, token: Tensor, context: Tensor, mask: Tensor, batch_bias: Tensor | None
-) -> Tensor:
-    return block(token, context, mask) if batch_bias is None else block.across(token, batch_bias)
+def query_keys(graph: GraphView, queries: Queries) -> Tensor:
+    """A random number for each (node, time), the same in every batch and on every worker."""
+    return keyed_integers(queries.nodes, graph.stream.cuts(queries.times))
+
+
+def _encode(block: QueryBlock, token: Tensor, context: Tensor, mask: Tensor, plan: MoMentPlan) -> Tensor:
+    if plan.batch_bias is not None:
+        return block.across(token, plan.batch_bias)
+    return block(token, context, mask, plan.query_keys)
 
 
 def _same_column_bias(queries: Queries) -> Tensor:

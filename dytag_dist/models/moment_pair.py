@@ -8,14 +8,16 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import ModelShape, Output
 from dytag_dist.models.joint_model import JointModel, Pairs
 from dytag_dist.models.layers.attention import masked_softmax
-from dytag_dist.models.layers.basic import Dropout, take
+from dytag_dist.models.layers.basic import take
+from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.models.layers.evidence import Counting, Evidence, Part, evidence_widths
 from dytag_dist.models.layers.likeness import Profiles
-from dytag_dist.models.moment import MoMent, MoMentPlan, MoMentSettings
+from dytag_dist.models.moment import MoMent, MoMentPlan, MoMentSettings, query_keys
 from dytag_dist.store.view import GraphView
 
 _PARTNER_DIM, _PARTNER_HEADS = 32, 4
@@ -44,6 +46,7 @@ class MoMentPairSettings(MoMentSettings):
 @dataclass(frozen=True)
 class MoMentPairPlan:
     pairs: Pairs
+    pair_keys: Tensor  # for dropout
     evidence: Evidence
     profiles: Profiles | None
     modalities: MoMentPlan | None
@@ -69,6 +72,7 @@ class MoMentPair(JointModel):
     settings: MoMentPairSettings
     learning_rate = 3e-3
     shuffles = True
+    precision = "fp32"  # bf16 saves it little, and rounds differently on each number of workers
     penalty_name = MoMent.penalty_name
     search_space: ClassVar[dict[str, Any]] = {
         **MoMent.search_space,
@@ -104,11 +108,16 @@ class MoMentPair(JointModel):
     def embeds_alone(cls, settings: MoMentPairSettings) -> bool:
         return settings.modalities
 
+    @property
+    def worker_invariant(self) -> bool:
+        return self.independent  # every dropout has keys
+
     def plan(self, graph: GraphView, queries: Queries) -> MoMentPairPlan:
         pairs = Pairs.of(queries)
         counting = Counting(graph, queries, pairs.ends, self.settings.partners)
         return MoMentPairPlan(
             pairs,
+            keyed_integers(*query_keys(graph, queries)[pairs.ends].unbind(1)),
             counting.evidence(self.parts),
             Profiles.of(graph, self.shape, queries.nodes, counting.partners) if self.text_width else None,
             self.moment.plan(graph, queries) if self.moment else None,
@@ -136,4 +145,6 @@ class MoMentPair(JointModel):
         if self.pooled:
             ends = zip(self.attention, evidence.of_partners, evidence.mask, strict=True)
             hidden = hidden + self.pooled(torch.cat([attend(*end) for attend, *end in ends], dim=1))
-        return self.between(hidden)
+        for layer in self.between:
+            hidden = layer(hidden, plan.pair_keys) if isinstance(layer, Dropout) else layer(hidden)
+        return hidden

@@ -10,8 +10,9 @@ from dytag_dist.config.training import TaskConfig
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import Model, ModelShape, Output, depends_on_batch
-from dytag_dist.models.layers.basic import Dropout, two_layers
+from dytag_dist.models.layers.basic import two_layers
 from dytag_dist.models.layers.decoder import PairDecoder
+from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.store.view import GraphView
 
 

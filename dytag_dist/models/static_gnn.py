@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import ModelSettings, ModelShape, NodeModel, Output
-from dytag_dist.models.layers.basic import Dropout, take
+from dytag_dist.models.layers.basic import take
+from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.store.features import Rows
 from dytag_dist.store.view import GraphView
 

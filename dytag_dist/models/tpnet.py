@@ -18,8 +18,9 @@ from dytag_dist.graph.stream import History
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.base import ModelSettings, ModelShape, Output
 from dytag_dist.models.joint_model import JointModel, Pairs
-from dytag_dist.models.layers.basic import Dropout, TimeEncoder, take, two_layers, with_zero_row
+from dytag_dist.models.layers.basic import TimeEncoder, take, two_layers, with_zero_row
 from dytag_dist.models.layers.distinct import distinct, one_empty
+from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.models.layers.mixer import Mixer
 from dytag_dist.models.layers.tokens import TokenInput, Tokens, with_itself
 from dytag_dist.store.features import Rows

@@ -30,12 +30,12 @@ if not has_fast_bf16(torch.device("cpu")):
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "1")
 
 
-def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+def autocast(precision: str | None, device: torch.device) -> AbstractContextManager[Any]:
     """Products in bf16, if asked for or if the hardware has it. Weights, state and losses stay fp32."""
     return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(precision, device))
 
 
-def uses_bf16(precision: str, device: torch.device) -> bool:
+def uses_bf16(precision: str | None, device: torch.device) -> bool:
     return has_fast_bf16(device) if precision == "auto" else precision == "bf16"
 
 

@@ -111,7 +111,8 @@ class Trainer:
             progress.epoch_step + 1,
             progress.events + events,
         )
-        seed_dropout(int(keyed_integers(train.seed, progress.step, world.rank)), world.device)
+        rank = 0 if self.workspace.model.worker_invariant else world.rank  # keyed dropout needs one seed
+        seed_dropout(int(keyed_integers(train.seed, progress.step, rank)), world.device)
         with autocast(train.precision, world.device):
             output = inputs.run(self.strategy.forward, self.memory)
         loss, terms = objective(self.workspace.model, self.workspace.task, inputs, output, events, world)

@@ -64,6 +64,7 @@ def resolve(config: Config) -> ResolvedRun:
             "split.withheld_nodes": 0.1 * (config.protocol == "published") if withheld is None else withheld,
             "train.lr": config.train.lr or task.learning_rate or model.learning_rate,
             "train.shuffle": model.shuffles if shuffle is None else shuffle,
+            "train.precision": config.train.precision or model.precision,
             "eval.metric": _metric(config),
             "run.dir": folder.location.url,
         },

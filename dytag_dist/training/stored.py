@@ -23,7 +23,7 @@ _RESUME_KEYS = (
     *(f"train.{name}" for name in (*_LIMITS, "precision", "compile", "*checkpoint*")),
     *(f"eval.{name}" for name in ("enabled", "test", "batch_size")),
 )
-_EARLIER_DEFAULTS = {"data.pooling": "mean", "data.prefix": ""}
+_EARLIER_DEFAULTS = {"data.pooling": "mean", "data.prefix": "", "train.precision": "auto"}
 
 
 @dataclass(frozen=True)

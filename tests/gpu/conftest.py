@@ -11,6 +11,8 @@ needs_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available()
 
 
 class RealGpu:
+    bf16_sums = frozenset()  # only the simulation sees them
+
     @contextmanager
     def without_waits(self):
         torch.cuda.set_sync_debug_mode("error")

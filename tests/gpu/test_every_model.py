@@ -85,7 +85,7 @@ def prepared_steps(config):
     return trainer, list(feed.over(trainer.course.batches(0, 0))), gaps
 
 
-def test_a_step_in_bf16_never_waits_and_keeps_time_in_fp32(model, on_gpu, on_cpu, tmp_path):
+def test_a_step_in_bf16_never_waits_and_keeps_time_and_sums_in_fp32(model, on_gpu, on_cpu, tmp_path):
     """Sampled on the host, as the other tests are not."""
     changes = {"train.precision": "bf16", "memory.index": "host", "run.dir": str(tmp_path)}
     with on_gpu() as gpu:
@@ -94,6 +94,7 @@ def test_a_step_in_bf16_never_waits_and_keeps_time_in_fp32(model, on_gpu, on_cpu
         with gpu.without_waits():
             losses = [trainer.step(inputs)["loss"] for inputs in batches]
         losses = torch.stack(losses).tolist()
+    assert not gpu.bf16_sums
     assert all(gap.dtype == torch.float32 for gap in gaps)
     expected = [step["loss"] for step in RunFolder(on_cpu[0].run.dir).steps()]
     np.testing.assert_allclose(losses, expected, rtol=0.03)

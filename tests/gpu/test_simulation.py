@@ -62,6 +62,24 @@ def test_it_follows_the_autocast_lists_of_cuda_and_not_those_of_the_cpu():
 
 
 @pytest.mark.parametrize(
+    ("read", "stalls"),
+    [
+        (lambda rows, index: rows.index_select(0, index), True),
+        (lambda rows, index: rows.gather(0, index[:, None].expand(-1, 2)), True),
+        (lambda rows, index: rows[index], False),
+        (lambda rows, index: F.embedding(index, rows), False),
+        (lambda rows, index: F.embedding_bag(index[:, None], rows, mode="sum"), False),
+    ],
+)
+def test_it_notes_each_gradient_that_is_summed_in_bf16_and_rounds_as_atomics_do(read, stalls):
+    with simulated_gpu() as gpu:
+        rows = torch.ones(3, 2, dtype=torch.bfloat16, device=CUDA).requires_grad_()
+        read(rows, (torch.arange(1003, device=CUDA) < 3).long()).sum().backward()
+        assert gpu.bf16_sums
+        assert not stalls or rows.grad[:, 0].tolist() == [256, 3, 0]
+
+
+@pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
         (SideStream, "__enter__", "races"),

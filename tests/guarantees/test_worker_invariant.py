@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from dytag_dist.config import Config, with_changes
 from dytag_dist.training.checkpoints import Checkpoints
 from dytag_dist.training.control import Control
 from dytag_dist.training.feed import Feed
 from dytag_dist.training.loop import Trainer
 from dytag_dist.training.pacing import Pacer
+from dytag_dist.training.resolving import resolve
 from dytag_dist.training.run_folder import RunFolder
 from tests.support.runs import (
     LINK_MODELS,
@@ -77,6 +79,30 @@ def test_a_worker_may_be_left_with_nothing(model, gloo, small_dataset, tmp_path)
 )
 def test_other_protocols_and_aggregations_agree(model, changes, gloo, small_dataset, tmp_path):
     assert_same_runs(gloo, small_dataset, tmp_path, model, changes, (3,))
+
+
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        ("moment_pair", {"train.batch_size": 11, "model.dim": 128, "model.neighbors": 9}),  # unequal lengths
+        ("moment_pair", {"train.batch_size": 2}),
+        ("moment", {"train.batch_size": 11}),
+    ],
+)
+def test_keyed_dropout_agrees(model, changes, gloo, small_dataset, tmp_path):
+    changes = changes | {"model.dropout": 0.3, "train.max_steps": 8, "train.lr": 0.001}
+    assert_same_runs(gloo, small_dataset, tmp_path, model, changes, (3,))
+
+
+def test_the_default_settings_agree(gloo, small_dataset, tmp_path):
+    scores = []
+    for workers in (1, 2):
+        settings = {"data.path": small_dataset, "run.dir": str(tmp_path / str(workers)), "train.epochs": 5}
+        config = resolve(with_changes(Config(), settings | {"cluster.device": "cpu"})).config
+        assert config.model.dropout > 0
+        assert gloo.run(workers, train, config)[0]["waived_guarantees"] == []
+        scores.append(final_scores(config))
+    np.testing.assert_allclose(*scores, atol=2e-3)
 
 
 def gradients_of_a_step(config):

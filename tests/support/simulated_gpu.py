@@ -2,7 +2,7 @@
 
 Its tensors are CPU tensors with marked storage, which say that they are on "cuda:0". It refuses what CUDA
 refuses, follows CUDA's autocast lists, notes each time the host would wait, and finds races between streams.
-It knows nothing of CUDA's kernels or their speed.
+Of CUDA's kernels it knows only that their atomic additions round at every addend.
 """
 
 import gc
@@ -41,6 +41,10 @@ _IN_FP32 = {
 _IN_FP32 |= {"softmax", "log_softmax", "softplus", "layer_norm", "rms_norm", "cosine_similarity", "logsumexp"}
 _IN_WIDEST = {"addcmul", "addcdiv", "index_put", "scatter_add", "dot"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "where", "eq", "ne", "lt", "le", "gt", "ge"}
+_ATOMIC = ("aten::index_add", "aten::scatter_add")
+_SUMMING = (*_ATOMIC, "aten::scatter_reduce", "aten::index_reduce", "aten::embedding_dense_backward")
+_SUMMING += ("aten::_embedding_bag_backward", "aten::_embedding_bag_dense_backward")
+_PUTTING = ("aten::index_put", "aten::_index_put", "aten::put")
 _WAITING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -48,7 +52,8 @@ class SimulatedGpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.waits = []  # where the host waited for the main stream
-        self._kernels = _Kernels(self._wait)
+        self.bf16_sums = set()  # the scatters that added in bf16
+        self._kernels = _Kernels(self._wait, self.bf16_sums)
 
     @contextmanager
     def without_waits(self):
@@ -145,9 +150,9 @@ class SimulatedGpu(TorchFunctionMode):
 class _Kernels(TorchDispatchMode):
     """Sees what an operation on the device comes down to, backward passes included."""
 
-    def __init__(self, wait):
+    def __init__(self, wait, bf16_sums):
         super().__init__()
-        self.wait = wait
+        self.wait, self.bf16_sums = wait, bf16_sums
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -160,7 +165,25 @@ class _Kernels(TorchDispatchMode):
             waits = _WAITING.intersection(func.tags) and not (kwargs or {}).get("output_size")
         if waits:
             self.wait()
+        name = func.name()
+        sums = name.startswith(_SUMMING) or (name.startswith(_PUTTING) and args[3:4] == (True,))
+        if sums and args[0].dtype == torch.bfloat16:
+            self.bf16_sums.add(name)
+            if name.startswith(_ATOMIC):
+                return _add_one_by_one(func, *args)
         return func(*args, **(kwargs or {}))
+
+
+def _add_one_by_one(func, target, dim, index, addends):
+    """`index_add` or `scatter_add`, with a rounding after each addend."""
+    places = torch.arange(target.numel()).view(target.shape)
+    places = places.index_select(dim, index) if "index_add" in func.name() else places.gather(dim, index)
+    places, order = places.flatten().sort(stable=True)
+    turns, by_turn = (torch.arange(len(places)) - torch.searchsorted(places, places)).sort(stable=True)
+    addends, total = addends.flatten()[order], target.flatten().clone()
+    for turn in by_turn.split(turns.bincount().tolist()):
+        total[places[turn]] += addends[turn]
+    return target.copy_(total.view_as(target)) if func._schema.is_mutable else total.view_as(target)
 
 
 def _memory(tensor):

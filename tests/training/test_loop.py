@@ -5,8 +5,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dytag_dist.api.training import evaluate
+from dytag_dist.config import Config, with_changes
 from dytag_dist.errors import ConfigError, DataError
 from dytag_dist.training.course import Course
+from dytag_dist.training.resolving import resolve
 from dytag_dist.training.run_folder import RunFolder
 from tests.support.runs import (
     assert_same_figures,
@@ -106,9 +108,9 @@ def test_the_time_unit_changes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("model", "changes", "waived"),
     [
-        ("moment", {}, {}),
+        ("moment", {"model.dropout": 0.1}, {}),
         (
-            "moment",
+            "tgat",
             {"model.dropout": 0.1, "train.precision": "bf16"},
             {"worker-invariant": ["dropout", "bf16"]},
         ),
@@ -122,6 +124,16 @@ def test_a_run_records_its_precision_and_what_it_gave_up(model, changes, waived,
     for found in (metrics, evaluate(str(tmp_path))):
         assert (found["waived_by"], found["waived_guarantees"]) == (waived, list(waived))
         assert found["precision"] == ("bf16" if "worker-invariant" in waived else "fp32")
+
+
+def test_the_default_model_trains_in_fp32_but_a_stored_run_keeps_auto(small_dataset, tmp_path):
+    given = with_changes(
+        Config(), {"data.path": small_dataset, "run.dir": str(tmp_path), "train.max_steps": 1}
+    )
+    assert resolve(given).config.train.precision == "fp32"
+    train(resolve(with_changes(given, {"train.precision": "auto"})).config)
+    again = resolve(given)
+    assert again.config.train.precision == "auto" and again.result()
 
 
 @pytest.mark.parametrize(("busy", "period"), [(slice(150, 202), "validation"), (slice(190, 238), "test")])

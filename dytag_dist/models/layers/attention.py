@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dytag_dist.models.layers.basic import Dropout, take, two_layers
+from dytag_dist.models.layers.basic import take, two_layers
+from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.store.features import Rows
 
 
@@ -32,7 +33,9 @@ class QueryAttention(nn.Module):
         self.output = nn.Linear(dim, dim)
         self.dropout = Dropout(dropout)
 
-    def forward(self, query: Tensor, context: Sequence[Tensor | Rows], mask: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, query: Tensor, context: Sequence[Tensor | Rows], mask: Tensor, row_keys: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """`context` is [nodes, slots, ·] parts, side by side. Returns [nodes, dim] and the weights."""
         widths = [(part.values if isinstance(part, Rows) else part).shape[-1] for part in context]
         keys, values = (
@@ -43,7 +46,7 @@ class QueryAttention(nn.Module):
         parts = list(map(_unless_few, context))
         scores = reduce(torch.add, (_scores(heads, *pair) for pair in zip(keys, parts, strict=True)))
         weights = masked_softmax(scores, mask[:, None])  # [nodes, heads, slots]
-        dropped = self.dropout(weights)
+        dropped = self.dropout(weights, row_keys)
         mixed = reduce(torch.add, (_mixed(dropped, *pair) for pair in zip(values, parts, strict=True)))
         return self.output(mixed.transpose(0, 1).flatten(1)), weights
 
@@ -70,15 +73,15 @@ def _scores(heads: Tensor, key: Tensor, part: Tensor | Rows) -> Tensor:
     if isinstance(part, Tensor):
         return (heads @ key).transpose(0, 1) @ part.mT
     by_row = (heads @ (key @ part.values.T)).transpose(0, 1)
-    return by_row.gather(2, part.index[:, None].expand(-1, len(heads), -1))
+    return by_row.float().gather(2, part.index[:, None].expand(-1, len(heads), -1))  # as `take` sums
 
 
 def _mixed(weights: Tensor, value: Tensor, part: Tensor | Rows) -> Tensor:
     """[nodes, heads, slots] weights to [heads, nodes, ·]."""
     if isinstance(part, Tensor):
         return (weights @ part).transpose(0, 1) @ value.mT
-    by_row = weights.new_zeros(*weights.shape[:2], len(part.values))
-    by_row = by_row.scatter_add(2, part.index[:, None].expand_as(weights), weights)
+    by_row = weights.new_zeros(*weights.shape[:2], len(part.values), dtype=torch.float32)
+    by_row = by_row.scatter_add(2, part.index[:, None].expand_as(weights), weights.float())
     return by_row.transpose(0, 1) @ (value @ part.values.T).mT
 
 
@@ -91,12 +94,12 @@ class QueryBlock(nn.Module):
         self.feed_forward = two_layers(dim, hidden, dim, dropout)
         self.first_norm, self.second_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
 
-    def forward(self, token: Tensor, context: Tensor, mask: Tensor) -> Tensor:
-        return self._finish(token + self.attention(token, [context], mask)[0])
+    def forward(self, token: Tensor, context: Tensor, mask: Tensor, row_keys: Tensor | None = None) -> Tensor:
+        return self._finish(token + self.attention(token, [context], mask, row_keys)[0], row_keys)
 
     def across(self, tokens: Tensor, bias: Tensor) -> Tensor:
         return self._finish(tokens + self.attention.across(tokens, bias))
 
-    def _finish(self, token: Tensor) -> Tensor:
+    def _finish(self, token: Tensor, row_keys: Tensor | None = None) -> Tensor:
         token = self.first_norm(token)
-        return self.second_norm(token + self.feed_forward(token))
+        return self.second_norm(token + self.feed_forward(token, row_keys))

@@ -1,15 +1,15 @@
-"""Small pieces: the time encoding, dropout, a two-layer network and row lookup."""
+"""Small pieces: the time encoding, a two-layer network and row lookup."""
 
 import math
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dytag_dist.graph.timescale import TimeScale
+from dytag_dist.models.layers.dropout import Dropout
 
 _PIECE_FLOATS = 1 << 22
-_SILENT = -100.0  # GELU and its slope are exactly 0 here
 
 
 class TimeEncoder(nn.Module):
@@ -27,60 +27,38 @@ class TimeEncoder(nn.Module):
         return (gaps.clamp(max=self.oldest)[..., None] * self.frequencies).cos_()
 
 
-def _drop(values: Tensor, rate: float, filler: float) -> Tensor:
-    """Sets each of the contiguous `values` to `filler`, with chance `rate`."""
-    if not values.is_cpu or torch.compiler.is_compiling():
-        return values.masked_fill_(torch.empty_like(values, dtype=torch.bool).bernoulli_(rate), filler)
-    # On a CPU, a draw for each value costs as much as the products. So this draws the geometric gaps between
-    # the dropped ones, in a number that all but surely reaches the end.
-    expected = rate * values.numel()
-    uniform = torch.rand(int(expected + 8 * expected**0.5 + 16))
-    places = (
-        uniform.neg_().log1p_().div_(math.log1p(-rate)).clamp_(max=values.numel()).long().add_(1).cumsum_(0)
-    )
-    places = places[: int(torch.searchsorted(places, values.numel(), right=True))].sub_(1)
-    return values.view(-1).index_fill_(0, places, filler).view(values.shape)
-
-
-class Dropout(nn.Dropout):
-    def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and self.p and input.is_cpu):
-            return super().forward(input)
-        return input * _drop(input.new_full(input.shape, 1 / (1 - self.p)), self.p, 0)
-
-
-class _Silence(nn.Dropout):
-    """Dropout for the GELU that follows, which then needs no mask in either direction."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self.training and self.p:
-            input = input.contiguous()
-            _drop(input.detach(), self.p, _SILENT)
-        return input
-
-
-class _AfterDropout(nn.Linear):
-    """Makes up for what was dropped by scaling its weights, which are fewer than its inputs."""
-
-    def __init__(self, inputs: int, outputs: int, dropout: float) -> None:
-        super().__init__(inputs, outputs)
-        self.kept = 1 - dropout
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.linear(
-            input, self.weight / self.kept if self.training and self.kept < 1 else self.weight, self.bias
-        )
+class _TwoLayers(nn.Sequential):
+    def forward(self, input: Tensor, keys: Tensor | None = None) -> Tensor:
+        first, activation, dropout, last = self
+        return last(dropout(activation(first(input)), keys))
 
 
 def two_layers(inputs: int, hidden: int, outputs: int, dropout: float = 0) -> nn.Sequential:
-    """Linear, GELU, dropout, linear."""
-    first, last = nn.Linear(inputs, hidden), _AfterDropout(hidden, outputs, dropout)
-    return nn.Sequential(first, _Silence(dropout), nn.GELU(), last)
+    """Linear, GELU, dropout, linear. It takes the dropout's keys as a second argument."""
+    return _TwoLayers(nn.Linear(inputs, hidden), nn.GELU(), Dropout(dropout), nn.Linear(hidden, outputs))
+
+
+class _SelectRows(torch.autograd.Function):
+    """Torch sums a repeated row's gradients in their own dtype, and a bf16 sum stalls near 256 addends."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, index: Tensor) -> Tensor:
+        context.shape = rows.shape
+        context.save_for_backward(index)
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (index,) = context.saved_tensors
+        sums = gradient.new_zeros(context.shape, dtype=torch.float32)
+        return sums.index_add_(0, index, gradient.float()).to(gradient.dtype), None
 
 
 def take(rows: Tensor, index: Tensor) -> Tensor:
-    """`rows[index]`, with a much faster gradient."""
-    return rows.index_select(0, index.flatten()).view(*index.shape, *rows.shape[1:])
+    """`rows[index]`, with a much faster gradient, which is summed in fp32."""
+    flat = index.flatten()
+    taken = _SelectRows.apply(rows, flat) if rows.dtype == torch.bfloat16 else rows.index_select(0, flat)
+    return taken.view(*index.shape, *rows.shape[1:])
 
 
 def piece_rows(rows: Tensor, floats_a_row: int) -> int:

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dytag_dist.models.layers.basic import Dropout, take, two_layers, with_zero_row
+from dytag_dist.models.layers.basic import take, two_layers, with_zero_row
+from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.models.layers.ragged import Ragged
 
 
@@ -28,20 +29,19 @@ class HistoryEncoder(nn.Module):
         self.first_norm, self.second_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
         self.dropout = Dropout(dropout)
 
-    def forward(self, features: Tensor, times: Tensor, sequences: Ragged) -> Tensor:
+    def forward(self, features: Tensor, times: Tensor, sequences: Ragged, token_keys: Tensor) -> Tensor:
         """Token `f * len(times) + g` joins `features[f]` and `times[g]`. Returns [sequences, dim]."""
         pairs = torch.stack(
             [sequences.tokens // len(times), sequences.tokens % len(times) + len(features)], 1
         )
         query, key, value = (
-            sequences.groups(F.embedding_bag(pairs, table, mode="sum"))
+            sequences.groups(F.embedding_bag(pairs, table.float(), mode="sum"))
             for table in self._tables(features, times)
         )
         counts = sequences.groups(sequences.counts)
-        tokens = self.first_norm(
-            torch.cat([self._attend(*group) for group in zip(query, key, value, counts, strict=True)])
-        )
-        tokens = tokens + self.feed_forward(tokens)
+        groups = zip(query, key, value, counts, self._masks(sequences, token_keys), strict=True)
+        tokens = self.first_norm(torch.cat([self._attend(*group) for group in groups]))
+        tokens = tokens + self.feed_forward(tokens, token_keys)
         # The second norm's gain and bias commute with the mean, so they wait for it.
         normed = sequences.groups(F.layer_norm(tokens, tokens.shape[1:], eps=self.second_norm.eps))
         pooled = torch.cat(
@@ -72,11 +72,24 @@ class HistoryEncoder(nn.Module):
             tables.append(torch.cat([by_feature, times @ by_frequency]))
         return tables
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, counts: Tensor) -> Tensor:
+    def _masks(self, sequences: Ragged, token_keys: Tensor) -> list[Tensor | None]:
+        """Of each group's attention weights. They are drawn at once, as workers differ in their groups."""
+        if not (self.training and self.dropout.p):
+            return [None] * len(sequences.shapes)
+        longest = sequences.shapes[-1][1]
+        masks = self.dropout.masks(token_keys, longest * self.heads, torch.float32)
+        groups = sequences.groups(masks.unflatten(1, (longest, self.heads)))
+        return [group[:, :, : group.shape[1]].permute(0, 3, 1, 2) for group in groups]
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, counts: Tensor, mask: Tensor | None
+    ) -> Tensor:
         """[sequences, length, ·] of one group, to [tokens, dim] with the residual added."""
         sequences, length, dim = query.shape
         query, key = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (query, key))
-        weights = self.dropout((query @ key.mT + counts.log()[:, None, None]).softmax(-1))
+        weights = (query @ key.mT + counts.log()[:, None, None]).softmax(-1)
+        if mask is not None:
+            weights = weights * mask
         identity = torch.eye(length, dtype=weights.dtype, device=weights.device).expand(sequences, 1, -1, -1)
         mixture = torch.cat([weights, identity], dim=1).permute(0, 2, 3, 1).flatten(2)
         return (mixture @ value.view(sequences, length * (self.heads + 1), dim)).flatten(0, 1)

@@ -1,0 +1,42 @@
+"""In a large batch of a skewed graph, thousands of slots read one row, whose gradient is then a long sum."""
+
+import pytest
+import torch
+
+from dytag_dist.config import with_changes
+from dytag_dist.graph.batches import EventBatch
+from dytag_dist.training.feed import Feed
+from dytag_dist.training.hardware import autocast
+from dytag_dist.training.objective import objective
+from tests.support.gpu import ON_GPU
+from tests.support.runs import open_workspace, tiny_config
+from tests.support.streams import random_events, write_stream
+
+BATCH = 2048
+
+
+@pytest.fixture(scope="module")
+def skewed(tmp_path_factory):
+    return write_stream(tmp_path_factory.mktemp("skewed") / "data", *random_events(3000, 300, timestamps=30))
+
+
+def gradients(config):
+    """Of the matrices. A lone gain's gradient is a sum that cancels, so bf16 itself moves it far."""
+    workspace = open_workspace(config)
+    model, task, world = workspace.model, workspace.task, workspace.world
+    feed = Feed(workspace, workspace.stream, world, lambda events: task.training_candidates(events, 0))
+    inputs = feed.prepare(EventBatch(torch.arange(3000 - BATCH, 3000), 0))
+    with autocast(config.train.precision, world.device):
+        output = inputs.run(model, None)
+    objective(model, task, inputs, output, BATCH, world)[0].backward()
+    return {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.dim() > 1}
+
+
+@pytest.mark.parametrize("model", ["moment_pair", "moment", "graphmixer"])
+def test_gradients_in_bf16_are_near_those_in_fp32(model, on_gpu, skewed, tmp_path):
+    config = tiny_config(skewed, tmp_path, model, {"model.dim": 16, "model.neighbors": 10})
+    expected = gradients(config)
+    with on_gpu():
+        found = gradients(with_changes(config, ON_GPU | {"train.precision": "bf16"}))
+    errors = {name: float((found[name] - value).norm() / value.norm()) for name, value in expected.items()}
+    assert max(errors.values()) < 0.06, sorted(errors.items(), key=lambda each: -each[1])[:3]
