@@ -32,8 +32,8 @@ from benchmarks.training import (
     rewound,
 )
 from dytag_dist.config import Config, parse_overrides, with_changes
-from dytag_dist.training.loop import Trainer
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.training.trainer import Trainer
 from tests.support.gloo import GlooWorkers
 
 SCALES = {"few texts": 0.5, "text per event": 0.1}
@@ -78,7 +78,7 @@ def variant(trainer: Trainer, changes: dict[str, str]) -> Steps:
     workspace.config = config = with_changes(workspace.config, changes)
     if config.memory.index == "host":
         workspace.device_streams = {}
-    return our_steps(rewound(Trainer(workspace, RunFolder(str(config.run.dir)), trainer.pacer, None)))
+    return our_steps(rewound(Trainer(workspace, RunFolder(str(config.run.dir)), trainer.coordinator, None)))
 
 
 def one_gpu(title: str, config: Config) -> Iterator[Row]:

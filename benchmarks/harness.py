@@ -15,7 +15,7 @@ from typing import Any
 import dytag_dist as dytag
 from dytag_dist.api.encoding import warm_cache
 from dytag_dist.config import Config, to_yaml, with_changes
-from dytag_dist.training.resolving import resolve
+from dytag_dist.runs.resolving import resolve
 
 # The DTGB graph that each resembles, and its scale at the small and at the large size.
 GRAPHS = {"few texts": ("icews1819", 0.05, 1.0), "text per event": ("amazon_movies", 0.01, 0.2)}

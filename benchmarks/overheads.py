@@ -15,8 +15,8 @@ from dytag_dist.config import with_changes
 from dytag_dist.config.data import CacheConfig
 from dytag_dist.data.cache import MachineCache, readable
 from dytag_dist.data.loading import load_graph
-from dytag_dist.training.loop import Trainer
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.training.trainer import Trainer
 
 
 def cache(bench: Bench) -> Iterator[Row]:

@@ -22,7 +22,7 @@ class Table:
 
     @classmethod
     def of(cls, table: FeatureTable) -> Self:
-        return cls(table.vectors.to(table.world.device, torch.float32), table.rows.to(table.world.device))
+        return cls(table.vectors.to(table.group.device, torch.float32), table.rows.to(table.group.device))
 
     def __getitem__(self, ids: Tensor) -> Tensor:
         return vectors_of(self, ids)
@@ -36,7 +36,7 @@ class Peer(nn.Module):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self.settings, self.shape = workspace.model.settings, workspace.shape
-        self.stream, self.device = workspace.stream, workspace.world.device
+        self.stream, self.device = workspace.stream, workspace.group.device
         self.nodes, self.events = Table.of(workspace.node_table), Table.of(workspace.event_table)
 
     def skip_to(self, event: int) -> None:

@@ -14,7 +14,7 @@ from dytag_dist.api.planning import plan
 from dytag_dist.cluster.session import ray_session
 from dytag_dist.cluster.workers import run_on_workers
 from dytag_dist.config import Config
-from dytag_dist.training.control import Control
+from dytag_dist.distributed.control import Control
 
 SETTINGS = {"cluster.workers": 2, "train.batch_size": 2 * BATCH, "eval.enabled": False}
 MODELS = ("moment", "mpfa", "tgn", "jodie")

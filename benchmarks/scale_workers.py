@@ -17,12 +17,12 @@ import torch
 
 from benchmarks.training import mid_stream, our_steps, rewound
 from dytag_dist.config import Config
+from dytag_dist.distributed.control import Control
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import Preempted
 from dytag_dist.store.features import FeatureTable
-from dytag_dist.store.world import World
-from dytag_dist.training.control import Control
-from dytag_dist.training.jobs import train_job
-from dytag_dist.training.loop import Trainer
+from dytag_dist.training.trainer import Trainer
+from dytag_dist.training.worker import train_job
 
 WARM_UP_STEPS = 2
 UNSAVED_RECORDS = 1_000_000
@@ -42,7 +42,7 @@ def measure(cases: list[Case], control: Control) -> list[Figures]:
 def peak(config: Config, _: Control) -> Figures:
     """An ordinary run, with its last checkpoint."""
     measured = train_job(config, Control())["peak_memory_bytes"]
-    _clear(config, World.join())
+    _clear(config, WorkerGroup.join())
     return {"measured": measured}
 
 
@@ -53,8 +53,8 @@ def speed(config: Config, _: Control) -> Figures:
 def steps(config: Config, _: Control) -> Figures:
     """The same steps twice: with the vectors on disk only, and again once they have been read."""
     trainer = mid_stream(config)
-    workspace, world = trainer.workspace, trainer.world
-    world.gather(None)
+    workspace, group = trainer.workspace, trainer.group
+    group.gather(None)
     for file in workspace.cache.root.glob("*/vectors.npy"):
         with file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -74,15 +74,15 @@ def sigterm(config: Config, control: Control) -> Figures:
             stop = control.should_stop()
             if trainer.progress.step == WARM_UP_STEPS:  # just after asking, which is the worst moment
                 signalled.append((time.perf_counter(), time.process_time()))
-                if trainer.world.rank == 0:
+                if trainer.group.rank == 0:
                     os.kill(os.getpid(), signal.SIGTERM)
             return stop
 
     trainer = mid_stream(config, Signalling())
-    world, memory = trainer.world, trainer.memory
+    group, memory = trainer.group, trainer.memory
     assert memory is not None
     memory.recorded = range(max(0, memory.window - UNSAVED_RECORDS), memory.window)
-    first, last = (event // world.size for event in (memory.recorded.start, memory.recorded.stop))
+    first, last = (event // group.size for event in (memory.recorded.start, memory.recorded.stop))
     memory.records.shard[first:last] = torch.rand(memory.records.shard.shape[1])
     memory.rows.shard[:] = torch.rand(memory.rows.shard.shape[1])
     records = len(memory.recorded)
@@ -92,21 +92,21 @@ def sigterm(config: Config, control: Control) -> Figures:
     seconds, cpu = time.perf_counter() - signalled[0][0], time.process_time() - signalled[0][1]
     files = Path(str(config.run.dir)).glob("checkpoints/**/*.safetensors")
     figures = {
-        "seconds": max(world.gather(seconds)),
-        "cpu_seconds": sum(world.gather(cpu)),
+        "seconds": max(group.gather(seconds)),
+        "cpu_seconds": sum(group.gather(cpu)),
         "bytes": sum(file.stat().st_size for file in files),
-        "written_nodes": sum(world.gather(int(memory.clock.shard.count_nonzero()))),
+        "written_nodes": sum(group.gather(int(memory.clock.shard.count_nonzero()))),
         "nodes": trainer.workspace.graph.nodes,
         "records": records,
     }
-    _clear(config, world)
+    _clear(config, group)
     return figures
 
 
 def _timed_steps(trainer: Trainer) -> Figures:
-    world, training = trainer.world, our_steps(trainer)
+    group, training = trainer.group, our_steps(trainer)
     counts = {"feature_bytes": 0, "exchanges": 0}
-    fetch, exchange = FeatureTable.fetch, World.exchange
+    fetch, exchange = FeatureTable.fetch, WorkerGroup.exchange
 
     def counted_fetch(table: FeatureTable, rows: torch.Tensor) -> torch.Tensor:
         counts["feature_bytes"] += len(rows) * table.vectors[0].nbytes
@@ -121,25 +121,25 @@ def _timed_steps(trainer: Trainer) -> Figures:
             "seconds": time.perf_counter(),
             "cpu_seconds": time.process_time(),
             "disk_bytes": 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock,
-            "sent_bytes": world.traffic.sent,
+            "sent_bytes": group.traffic.sent,
             "events": trainer.progress.events,
             "steps": trainer.progress.step,
         }
 
     with (
         patch.object(FeatureTable, "fetch", counted_fetch),
-        patch.object(World, "exchange", counted_exchange),
+        patch.object(WorkerGroup, "exchange", counted_exchange),
     ):
         sum(islice(training, WARM_UP_STEPS))
         before = readings()
         sum(islice(training, trainer.config.train.max_steps))
-        each = world.gather({name: value - before[name] for name, value in readings().items()})
+        each = group.gather({name: value - before[name] for name, value in readings().items()})
     shared = ("seconds", "events", "steps", "exchanges")
     return {name: (max if name in shared else sum)(one[name] for one in each) for name in before}
 
 
-def _clear(config: Config, world: World) -> None:
-    world.gather(None)
-    if world.rank == 0:
+def _clear(config: Config, group: WorkerGroup) -> None:
+    group.gather(None)
+    if group.rank == 0:
         shutil.rmtree(str(config.run.dir), ignore_errors=True)
     gc.collect()

@@ -15,16 +15,16 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.harness import VECTOR_WIDTH, Bench, Row, Steps, median_rates
 from benchmarks.peers import Peer
 from dytag_dist.config import Config
+from dytag_dist.distributed.control import Control
+from dytag_dist.distributed.coordinator import Coordinator
+from dytag_dist.distributed.group import WorkerGroup
+from dytag_dist.graph.epochs import EpochSchedule
 from dytag_dist.models.registry import MODELS, model_class
-from dytag_dist.store.world import World
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.sizing.hardware import autocast
 from dytag_dist.tasks.ranking import Ranking
-from dytag_dist.training.control import Control
-from dytag_dist.training.course import Course
-from dytag_dist.training.feed import Feed
-from dytag_dist.training.hardware import autocast
-from dytag_dist.training.loop import Trainer
-from dytag_dist.training.pacing import Pacer
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.loader import BatchLoader
+from dytag_dist.training.trainer import Trainer
 from dytag_dist.training.workspace import Workspace
 
 Mode = Literal["training", "evaluation", "ranking"]
@@ -59,16 +59,16 @@ def paper_settings(model: str, batch_size: int | None = None) -> dict[str, Any]:
 
 def mid_stream(config: Config, control: Control | None = None) -> Trainer:
     """A collective."""
-    workspace = Workspace(config, World.join(config.cluster.device), training=True)
-    pacer = Pacer(control or Control(), workspace.world)
-    return rewound(Trainer(workspace, RunFolder(str(config.run.dir)), pacer, None))
+    workspace = Workspace(config, WorkerGroup.join(config.cluster.device), training=True)
+    coordinator = Coordinator(control or Control(), workspace.group)
+    return rewound(Trainer(workspace, RunFolder(str(config.run.dir)), coordinator, None))
 
 
 def rewound(trainer: Trainer) -> Trainer:
     """Marks each node's last earlier event as written, so that steps read as much as after a whole pass."""
     trainer.progress.epoch_step = 0
     if memory := trainer.memory:
-        start = next(trainer.course.batches(0, 0)).window
+        start = next(trainer.epochs.batches(0, 0)).window
         nodes = memory.clock.owned(0, trainer.workspace.graph.nodes)
         asked = nodes.to(memory.stream.src.device)
         last = memory.stream.index.latest(asked, torch.full_like(asked, start), 1)
@@ -79,8 +79,8 @@ def rewound(trainer: Trainer) -> Trainer:
 
 def our_steps(trainer: Trainer, mode: Mode = "training") -> Steps:
     workspace = trainer.workspace
-    feed = Feed(workspace, workspace.train_stream, workspace.world, _candidates(workspace, mode), 0)
-    for inputs in feed.over(trainer.course.batches(0, 0)):
+    loader = BatchLoader(workspace, workspace.train_stream, workspace.group, _candidates(workspace, mode), 0)
+    for inputs in loader.over(trainer.epochs.batches(0, 0)):
         if mode == "training":
             trainer.step(inputs)
         else:
@@ -90,8 +90,12 @@ def our_steps(trainer: Trainer, mode: Mode = "training") -> Steps:
 
 
 def peer_steps(peer: Peer, workspace: Workspace, mode: Mode = "training", precision: str = "fp32") -> Steps:
-    course, device, candidates = Course(workspace), workspace.world.device, _candidates(workspace, mode)
-    peer.to(device).skip_to(int(next(course.batches(0, 0)).events[0]))
+    epochs, device, candidates = (
+        EpochSchedule(workspace),
+        workspace.group.device,
+        _candidates(workspace, mode),
+    )
+    peer.to(device).skip_to(int(next(epochs.batches(0, 0)).events[0]))
     weights = list(peer.train(mode == "training").parameters())
     optimizer = torch.optim.Adam(weights, 1e-4) if weights and mode == "training" else None
 
@@ -105,7 +109,7 @@ def peer_steps(peer: Peer, workspace: Workspace, mode: Mode = "training", precis
             optimizer.step()
         return len(events)
 
-    return (step(batch.events) for batch in course.batches(0, 0))
+    return (step(batch.events) for batch in epochs.batches(0, 0))
 
 
 def _candidates(workspace: Workspace, mode: Mode) -> Callable[[Tensor], Tensor]:

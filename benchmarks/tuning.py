@@ -14,13 +14,13 @@ from benchmarks.harness import DYTAG, Bench, Row, run_python
 from dytag_dist.api.tuning import tune
 from dytag_dist.config import Config, with_changes
 from dytag_dist.config.tune import TuneConfig
-from dytag_dist.training.control import Control
-from dytag_dist.training.jobs import train_job
-from dytag_dist.training.resolving import resolve
-from dytag_dist.training.run_folder import RunFolder
-from dytag_dist.tuning.folder import StudyFolder, Trial, leader
-from dytag_dist.tuning.space import Space
-from dytag_dist.tuning.study import pruner
+from dytag_dist.distributed.control import Control
+from dytag_dist.experiments.tuning.folder import StudyFolder, Trial, leader
+from dytag_dist.experiments.tuning.space import Space
+from dytag_dist.experiments.tuning.study import pruner
+from dytag_dist.runs.resolving import resolve
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.training.worker import train_job
 
 SPACE: dict[str, list[Any]] = {
     "model.alpha": [0.1, 0.3, 0.5],

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from dytag_dist.api.datasets import dataset_info, import_dataset
     from dytag_dist.api.generating import generate
     from dytag_dist.api.inference import Run, load_run
-    from dytag_dist.api.jobs import compare, make_config, train, tune
     from dytag_dist.api.reporting import report
+    from dytag_dist.api.settings import compare, make_config, train, tune
     from dytag_dist.config import Config
     from dytag_dist.data.importing.options import Spelling
     from dytag_dist.errors import DytagError
@@ -39,7 +39,7 @@ _MODULES = {
     "report": "api.reporting",
     **dict.fromkeys(("dataset_info", "import_dataset"), "api.datasets"),
     **dict.fromkeys(("Run", "load_run"), "api.inference"),
-    **dict.fromkeys(("compare", "make_config", "train", "tune"), "api.jobs"),
+    **dict.fromkeys(("compare", "make_config", "train", "tune"), "api.settings"),
 }
 
 

@@ -6,16 +6,16 @@ from functools import partial
 from dytag_dist.api.console import console
 from dytag_dist.api.encoding import encode
 from dytag_dist.cluster.session import on_users_cluster
-from dytag_dist.comparing.grid import Grid
-from dytag_dist.comparing.plan import Plan
-from dytag_dist.comparing.results import ComparisonFolder, Results
-from dytag_dist.comparing.running import Comparison
 from dytag_dist.config import Config
 from dytag_dist.errors import Preempted
-from dytag_dist.reporting.comparison_tables import table_files
+from dytag_dist.experiments.comparing.grid import Grid
+from dytag_dist.experiments.comparing.plan import Plan
+from dytag_dist.experiments.comparing.results import ComparisonFolder, Results
+from dytag_dist.experiments.comparing.running import Comparison
+from dytag_dist.experiments.reporting.comparison_tables import table_files
+from dytag_dist.runs.guarded import Guard, GuardedLocation
+from dytag_dist.runs.lease import lease
 from dytag_dist.storage import Location
-from dytag_dist.training.claim import claim
-from dytag_dist.training.guarded import Guard, GuardedLocation
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ DEFAULT_FOLDER = "runs/comparison"
 def compare(config: Config) -> Results:
     """Trains the runs that have not finished, and writes the tables. Failures are in `Results.failed`."""
     grid, location = Grid(config), comparison_location(config)
-    with claim(location) as held, console() as control:
+    with lease(location) as held, console() as control:
         folder = ComparisonFolder(GuardedLocation(location.url, Guard(held, config.run.max_outage)))
         folder.exists()
         plan = Plan(grid, folder)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dytag_dist.training.control import Control
+from dytag_dist.distributed.control import Control
 
 logger = logging.getLogger(__name__)
 

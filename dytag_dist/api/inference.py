@@ -17,13 +17,13 @@ from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.importing.options import Source, Spelling
 from dytag_dist.data.manifest import DESTINATION_SIDE
 from dytag_dist.errors import ConfigError, DataError, RunError
-from dytag_dist.inference.answers import Asked, embeddings
-from dytag_dist.inference.jobs import Answers, Ranking, embed_job, predict_job, recommend_job
+from dytag_dist.inference.answers import DistinctQueries, embeddings
 from dytag_dist.inference.output import IdStyle, OutputFile
 from dytag_dist.inference.trained import Trained
+from dytag_dist.inference.worker import Answers, Ranking, embed_job, predict_job, recommend_job
 from dytag_dist.models.registry import model_class
+from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.tasks.registry import TASKS
-from dytag_dist.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -206,12 +206,12 @@ def _moment(time: str | float | date, trained: Trained) -> np.ndarray:
         ) from error
 
 
-def _ask(trained: Trained, source: Source, file: OutputFile | None, **options: Any) -> Asked:
+def _ask(trained: Trained, source: Source, file: OutputFile | None, **options: Any) -> DistinctQueries:
     queries = _read(source, trained, **options)
     if file:
         file.require_writable(queries.given.columns)
     _prepare(trained, queries.time.min())
-    return Asked.of(queries, trained)
+    return DistinctQueries.of(queries, trained)
 
 
 def _prepare(trained: Trained, earliest: float) -> None:

@@ -11,10 +11,10 @@ import torch
 
 from dytag_dist.config import Config
 from dytag_dist.errors import ConfigError
-from dytag_dist.training.hardware import Machine
-from dytag_dist.training.outline import Outline
-from dytag_dist.training.resolving import resolve
-from dytag_dist.training.sizing import Estimate, estimate
+from dytag_dist.runs.resolving import resolve
+from dytag_dist.sizing.dry_run import Outline
+from dytag_dist.sizing.estimate import Estimate, estimate
+from dytag_dist.sizing.hardware import Machine
 
 MOST_WORKERS = 1024
 

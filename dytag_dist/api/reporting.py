@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dytag_dist.comparing.results import ComparisonFolder
 from dytag_dist.errors import ConfigError, DataError, RunError, StorageError
-from dytag_dist.reporting.page import Page, Section
+from dytag_dist.experiments.comparing.results import ComparisonFolder
+from dytag_dist.experiments.reporting.page import Page, Section
+from dytag_dist.experiments.tuning.folder import StudyFolder
+from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
-from dytag_dist.training.run_folder import RunFolder
-from dytag_dist.tuning.folder import StudyFolder
 
 logger = logging.getLogger(__name__)
 
@@ -40,16 +40,16 @@ def _page(location: Location, changes: Mapping[str, Any], inspect: bool) -> Page
     if changes and (comparison.is_marked() or study.is_marked()):
         raise ConfigError(f"KEY=VALUE says where a run's model is to run, and {location} is not a run")
     if comparison.is_marked():
-        from dytag_dist.reporting.comparison_page import comparison_page
+        from dytag_dist.experiments.reporting.comparison_page import comparison_page
 
         return comparison_page(comparison)
     if study.is_marked():
-        from dytag_dist.reporting.study_page import study_page
+        from dytag_dist.experiments.reporting.study_page import study_page
 
         return study_page(study)
     if not run.is_marked():
         raise RunError(f"there is no run, study or comparison at {location}")
-    from dytag_dist.reporting.run_page import run_page
+    from dytag_dist.experiments.reporting.run_page import run_page
 
     return run_page(run, _inside(run, changes) if inspect else Section(_INSIDE))
 
@@ -57,10 +57,10 @@ def _page(location: Location, changes: Mapping[str, Any], inspect: bool) -> Page
 def _inside(run: RunFolder, changes: Mapping[str, Any]) -> Section:
     """A run is often read where its dataset is not, and the rest of the page does not need that."""
     from dytag_dist.api.console import console
-    from dytag_dist.reporting.inspection import inspect_model
-    from dytag_dist.reporting.model_charts import model_charts
-    from dytag_dist.training.checkpoints import best_step, open_checkpoint
-    from dytag_dist.training.resolving import for_evaluation
+    from dytag_dist.experiments.reporting.inspection import inspect_model
+    from dytag_dist.experiments.reporting.model_charts import model_charts
+    from dytag_dist.runs.checkpoints import best_step, open_checkpoint
+    from dytag_dist.runs.resolving import for_evaluation
 
     try:
         config = for_evaluation(run, changes)

@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from dytag_dist.comparing.results import ComparisonFolder
 from dytag_dist.errors import RunError
+from dytag_dist.experiments.comparing.results import ComparisonFolder
+from dytag_dist.runs.lease import is_leased
+from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
-from dytag_dist.training.claim import is_claimed
-from dytag_dist.training.run_folder import RunFolder
 
 _TAIL_BYTES = 4096
 
@@ -18,7 +18,7 @@ _TAIL_BYTES = 4096
 def status(run: str) -> dict[str, Any]:
     """`kind` is "run", "study" or "comparison". `state` is "starting", "running", "stopped" or "finished"."""
     location = Location(run)
-    is_held = is_claimed(location)  # before the listing, or an ending run would seem stopped
+    is_held = is_leased(location)  # before the listing, or an ending run would seem stopped
     names = location.names()
     if "config.yaml" in names and "study.json" in names:
         return _study_status(location, is_held)
@@ -53,7 +53,7 @@ def _run_status(run: RunFolder, is_held: bool) -> dict[str, Any]:
 
 
 def _study_status(location: Location, is_held: bool) -> dict[str, Any]:
-    from dytag_dist.tuning.folder import StudyFolder, leader
+    from dytag_dist.experiments.tuning.folder import StudyFolder, leader
 
     folder = StudyFolder(location)
     config, trials, result = folder.config(), folder.trials(), folder.result()
@@ -69,7 +69,7 @@ def _study_status(location: Location, is_held: bool) -> dict[str, Any]:
         "counts": dict(Counter(trial.state for trial in trials)),
         "best_trial": best.number if best else None,
         "trials": [asdict(trial) | {"value": trial.value} for trial in trials],
-        "winner": _run_status(winner, is_claimed(winner.location)) if winner.exists() else None,
+        "winner": _run_status(winner, is_leased(winner.location)) if winner.exists() else None,
     }
 
 

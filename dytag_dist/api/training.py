@@ -11,14 +11,14 @@ from dytag_dist.api.encoding import encode
 from dytag_dist.cluster.session import on_users_cluster, ray_session
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
-from dytag_dist.tracking import tracked_run
-from dytag_dist.training.checkpoints import best_step
-from dytag_dist.training.claim import Claim, claim
-from dytag_dist.training.control import Control
-from dytag_dist.training.jobs import evaluate_job, train_job
-from dytag_dist.training.resolving import ResolvedRun, for_evaluation, name_unread_settings, resolve
-from dytag_dist.training.run_folder import RunFolder
-from dytag_dist.training.stored import StoredRun, mention_newer_data
+from dytag_dist.distributed.control import Control
+from dytag_dist.experiments.tracking import tracked_run
+from dytag_dist.runs.checkpoints import best_step
+from dytag_dist.runs.lease import Lease, lease
+from dytag_dist.runs.resolving import ResolvedRun, for_evaluation, name_unread_settings, resolve
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.runs.stored import StoredRun, mention_newer_data
+from dytag_dist.training.worker import evaluate_job, train_job
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -30,17 +30,17 @@ def train(config: Config) -> dict[str, Any]:
     name_unread_settings([run.config])
     if run.stored:
         mention_newer_data(run.folder.location, run.dataset)
-    metrics = run.result()  # before the claim, so that a finished run may be read-only
+    metrics = run.result()  # before the lease, so that a finished run may be read-only
     if metrics:
         logger.info("%s is already finished", run.folder.location)
     if metrics is None or run.config.log.tracker:
-        with claim(run.folder.location) as held, tracked_run(run.config, run.folder):
+        with lease(run.folder.location) as held, tracked_run(run.config, run.folder):
             run = replace(run, stored=StoredRun.read(run.folder))  # the last holder may have gone on
             metrics = run.result() or _continue(run, held)
     return {"run": run.folder.location.url, **metrics}
 
 
-def _continue(run: ResolvedRun, held: Claim) -> dict[str, Any]:
+def _continue(run: ResolvedRun, held: Lease) -> dict[str, Any]:
     config = run.config
     if run.stored:
         logger.info("resuming %s", run.folder.location)
@@ -50,7 +50,7 @@ def _continue(run: ResolvedRun, held: Claim) -> dict[str, Any]:
         with ray_session(config.cluster):
             check_paths([config.data.path], [run.folder.location.url])
     encode(config)
-    return run_job(partial(train_job, config, claim=held), config.cluster)
+    return run_job(partial(train_job, config, lease=held), config.cluster)
 
 
 def evaluate(run: str, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:

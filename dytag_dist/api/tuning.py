@@ -10,13 +10,13 @@ from dytag_dist.api.training import train
 from dytag_dist.cluster.session import ray_session
 from dytag_dist.config import Config
 from dytag_dist.errors import Preempted, RunError
-from dytag_dist.tracking import tracked_study
-from dytag_dist.training.claim import claim
-from dytag_dist.training.run_folder import RunFolder
-from dytag_dist.tuning.folder import Trial, leader
-from dytag_dist.tuning.plan import Plan
-from dytag_dist.tuning.study import Study
-from dytag_dist.tuning.winner import prepare_winner
+from dytag_dist.experiments.tracking import tracked_study
+from dytag_dist.experiments.tuning.folder import Trial, leader
+from dytag_dist.experiments.tuning.plan import Plan
+from dytag_dist.experiments.tuning.study import Study
+from dytag_dist.experiments.tuning.winner import prepare_winner
+from dytag_dist.runs.lease import lease
+from dytag_dist.runs.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 def tune(config: Config) -> dict[str, Any]:
     """Runs or resumes a study, and trains its winner. Returns `result.json`, and the folder as `study`."""
     plan = Plan(config)
-    with claim(plan.folder.location) as held, ExitStack() as cluster:
+    with lease(plan.folder.location) as held, ExitStack() as cluster:
         with console() as control:
             study = Study(plan, held, control)
             with tracked_study(plan.config, plan.folder):

@@ -14,10 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = config_from(args)
     from dytag_dist.api.comparing import compare, comparison_location
-    from dytag_dist.comparing.grid import Grid
-    from dytag_dist.comparing.significance import verdicts
-    from dytag_dist.reporting.comparison_tables import all_tables
-    from dytag_dist.reporting.tables import as_text
+    from dytag_dist.experiments.comparing.grid import Grid
+    from dytag_dist.experiments.comparing.significance import verdicts
+    from dytag_dist.experiments.reporting.comparison_tables import all_tables
+    from dytag_dist.experiments.reporting.tables import as_text
 
     if args.list:
         for entry in Grid(config).entries():

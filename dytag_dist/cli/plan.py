@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dytag_dist.cli.arguments import add_config_arguments, config_from
-from dytag_dist.reporting.tables import aligned
+from dytag_dist.experiments.reporting.tables import aligned
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

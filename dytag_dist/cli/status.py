@@ -6,7 +6,7 @@ from typing import Any
 
 from dytag_dist.api.status import status
 from dytag_dist.cli.summary import summary
-from dytag_dist.reporting.tables import aligned
+from dytag_dist.experiments.reporting.tables import aligned
 
 _TRIALS_SHOWN = 10
 _STATES = {"stopped": "stopped; the command that began it continues it"}

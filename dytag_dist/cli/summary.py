@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dytag_dist.reporting.run_figures import figure_rows, waiver_notes
-from dytag_dist.reporting.tables import aligned
+from dytag_dist.experiments.reporting.run_figures import figure_rows, waiver_notes
+from dytag_dist.experiments.reporting.tables import aligned
 
 
 def summary(metrics: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = config_from(args)
     from dytag_dist.api.tuning import tune
-    from dytag_dist.tuning.folder import StudyFolder
+    from dytag_dist.experiments.tuning.folder import StudyFolder
 
     result = tune(config)
     folder = StudyFolder(result["study"])

@@ -17,8 +17,8 @@ from dytag_dist.cluster.shipping import Surroundings
 from dytag_dist.cluster.trainer import WatchedTrainer, beside_driver
 from dytag_dist.cluster.worker import Assignment, work
 from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ClusterError, Preempted
-from dytag_dist.training.control import Control
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from dytag_dist.cluster.resources import describe, live_nodes, room_for_workers,
 from dytag_dist.cluster.workers import run_on_workers
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ClusterError, DytagError
 from dytag_dist.storage import Location
-from dytag_dist.training.control import Control
 
 PATIENCE_S = 60
 EXCHANGE_BYTES = 2**22

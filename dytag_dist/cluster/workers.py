@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from dytag_dist.cluster.session import ray_session
 from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ClusterError, Preempted
-from dytag_dist.training.control import Control
 
 logger = logging.getLogger(__name__)
 

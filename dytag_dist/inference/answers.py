@@ -8,16 +8,16 @@ import pyarrow as pa
 
 from dytag_dist.data.dataset import Dataset, as_column
 from dytag_dist.data.manifest import SOURCE_SIDE
-from dytag_dist.inference.jobs import Answers, Rows
 from dytag_dist.inference.trained import Trained
 from dytag_dist.inference.unseen import number_nodes
+from dytag_dist.inference.worker import Answers, Rows
 
 if TYPE_CHECKING:
     from dytag_dist.data.importing.queries import Queries
 
 
 @dataclass(frozen=True)
-class Asked:
+class DistinctQueries:
     queries: "Queries"
     rows: Rows  # the distinct queries, in time order
     slots: np.ndarray  # for each query, its row

@@ -17,7 +17,7 @@ from dytag_dist.data.manifest import Manifest
 from dytag_dist.graph.batches import Schedule
 from dytag_dist.inference.segments import Segment, SegmentedMemory
 from dytag_dist.inference.trained import Frozen
-from dytag_dist.training.feed import Feed
+from dytag_dist.training.loader import BatchLoader
 
 SEGMENTS = 8  # in the stream that the run trained on; more take more disk, and shorten a past query's replay
 
@@ -76,7 +76,9 @@ class Replay:
             memory.begin(self._segment())
         between = self.windows[slice(*self.windows.searchsorted([memory.window, window]))]
         schedule = Schedule(range(memory.window, window), frozen.config.eval.batch_size, between)
-        for done, inputs in enumerate(Feed(frozen, frozen.stream, frozen.world, None).over(schedule), 1):
+        for done, inputs in enumerate(
+            BatchLoader(frozen, frozen.stream, frozen.group, None).over(schedule), 1
+        ):
             inputs.run(frozen.model, memory)
             if shown:
                 self._advance(f"snapshot {self._stored + 1} of {len(self.bounds) - 1}", done, len(schedule))

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dytag_dist.distributed.control import Control
+from dytag_dist.distributed.coordinator import Ticker
 from dytag_dist.errors import Preempted, RunError
 from dytag_dist.graph.queries import Queries
 from dytag_dist.inference.replay import Replay
@@ -15,15 +17,13 @@ from dytag_dist.models.base import Model, NodeModel, Output
 from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.transfers import to_device
 from dytag_dist.store.view import GraphView
-from dytag_dist.training.control import Control
-from dytag_dist.training.feed import EVALUATION_EPOCH
-from dytag_dist.training.pacing import Ticker
+from dytag_dist.training.loader import EVALUATION_EPOCH
 
 _SHARING_BATCHES = 32  # so many embed a (node, time) once between them
 
 
 class Progress:
-    """Unlike a `Pacer` it asks no other worker, since each goes through its own rows."""
+    """Unlike a `Coordinator` it asks no other worker, since each goes through its own rows."""
 
     def __init__(self, control: Control, *, speaks: bool) -> None:
         self.control, self.speaks, self._ticker = control, speaks, Ticker(control.emit)
@@ -84,7 +84,7 @@ class Scorer:
     @torch.no_grad()
     def _run(self, queries: Queries) -> Output:
         """All of `queries` lie in one window."""
-        frozen, device = self.frozen, self.frozen.world.device
+        frozen, device = self.frozen, self.frozen.group.device
         if self.replay:
             self.replay.seek(int(self._windows(queries.times[:1])[0]))
         seed = (frozen.config.train.seed, EVALUATION_EPOCH)

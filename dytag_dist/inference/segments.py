@@ -45,7 +45,7 @@ class SegmentedMemory(NodeMemory):
 
     def __init__(self, layout: StateLayout, stream: Stream, features: FeatureTable, scratch: Path) -> None:
         no_events, homes = replace(stream, src=stream.src[:0]), StateHomes("host", "host", scratch)
-        super().__init__(layout, 0, no_events, features, features.world, homes)
+        super().__init__(layout, 0, no_events, features, features.group, homes)
         self.stream = stream
         self.segments: list[Segment] = []
         self.clock, self.rows = _Clock(self, self.clock), _Rows(self, self.rows)
@@ -69,7 +69,7 @@ class SegmentedMemory(NodeMemory):
 
 class _Table(ShardedTable):
     def __init__(self, memory: SegmentedMemory, empty: ShardedTable) -> None:
-        super().__init__(empty.shard, empty.world)
+        super().__init__(empty.shard, empty.group)
         self.memory = weakref.proxy(memory)  # a cycle would keep the segments' files open
 
     def _gather(self, events: Tensor, select: Callable[[Segment, Tensor], Tensor]) -> Tensor:

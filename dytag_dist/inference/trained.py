@@ -10,17 +10,17 @@ from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.loading import load_graph, open_data
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.graph.batches import window_starts
 from dytag_dist.graph.stream import Stream
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.inference.unseen import TableWithUnseen, UnseenInputs
+from dytag_dist.runs.checkpoints import Checkpoint, best_step, open_checkpoint
+from dytag_dist.runs.resolving import for_evaluation
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.sizing.hardware import hold_to_budget
 from dytag_dist.store.features import FeatureTable
-from dytag_dist.store.world import World
-from dytag_dist.training.checkpoints import Checkpoint, best_step, open_checkpoint
-from dytag_dist.training.hardware import hold_to_budget
-from dytag_dist.training.resolving import for_evaluation
-from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.workspace import Workspace
 
 
@@ -52,9 +52,9 @@ class Trained:
 class Frozen(Workspace):
     """The run's own splits, task and time scale, over the whole history. It needs no other worker."""
 
-    def __init__(self, trained: Trained, world: World, unseen: UnseenInputs | None = None) -> None:
+    def __init__(self, trained: Trained, group: WorkerGroup, unseen: UnseenInputs | None = None) -> None:
         self.trained, self._unseen = trained, unseen
-        super().__init__(trained.config, world)
+        super().__init__(trained.config, group)
         then, now = (
             (shape.node_width, shape.event_width) for shape in (trained.checkpoint.shape, self.shape)
         )
@@ -95,7 +95,7 @@ class Frozen(Workspace):
 
     def _place_tables(self) -> None:
         """Mapped, since copying a table to a device would cost a small job more than it saves."""
-        hold_to_budget(self.world.device, self.config.memory.device)
-        nodes, world, unseen = self._whole.node_features, self.world, self._unseen
-        self.node_table = TableWithUnseen(nodes, world, unseen) if unseen else FeatureTable(nodes, world)
-        self.event_table = FeatureTable(self._whole.event_features, world)
+        hold_to_budget(self.group.device, self.config.memory.device)
+        nodes, group, unseen = self._whole.node_features, self.group, self._unseen
+        self.node_table = TableWithUnseen(nodes, group, unseen) if unseen else FeatureTable(nodes, group)
+        self.event_table = FeatureTable(self._whole.event_features, group)

@@ -16,8 +16,8 @@ from dytag_dist.data.dataset import Dataset, as_matrix
 from dytag_dist.data.inputs import feature_scaler
 from dytag_dist.data.loading import node_text_encoder
 from dytag_dist.data.vectors import unit_rms
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.store.features import FeatureTable
-from dytag_dist.store.world import World
 
 if TYPE_CHECKING:
     from dytag_dist.data.importing.queries import QueryNodes
@@ -42,9 +42,9 @@ class UnseenInputs:
 
 
 class TableWithUnseen(FeatureTable):
-    def __init__(self, features: Features, world: World, unseen: UnseenInputs) -> None:
-        super().__init__(features, world)
-        self._unseen = FeatureTable(Features(unseen.rows, unseen.vectors), world)
+    def __init__(self, features: Features, group: WorkerGroup, unseen: UnseenInputs) -> None:
+        super().__init__(features, group)
+        self._unseen = FeatureTable(Features(unseen.rows, unseen.vectors), group)
         self._numbers = torch.tensor(unseen.numbers)
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from dytag_dist.data.arrays import Features
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.store.paging import MappedRows
 from dytag_dist.store.table import Route, ShardedTable
 from dytag_dist.store.transfers import moved
-from dytag_dist.store.world import World
 
 FeatureHome = Literal["copied", "sharded", "mapped"]
 LOAD_BYTES = 16 << 20  # at a time, so that the host never holds what is meant for the device
@@ -28,13 +28,13 @@ class Rows:
 
 class FeatureTable:
     def __init__(
-        self, features: Features, world: World, home: FeatureHome = "mapped", hot: Tensor | None = None
+        self, features: Features, group: WorkerGroup, home: FeatureHome = "mapped", hot: Tensor | None = None
     ) -> None:
         """`hot` lists, sorted, the rows of a mapped table that the device keeps."""
         self.rows = self.device_rows = torch.from_numpy(features.rows)
         self.vectors = torch.from_numpy(features.vectors)
         self.width = self.vectors.shape[1]
-        self.world = world
+        self.group = group
         self.hot = hot
         self.sharded: ShardedTable | None = None
         self.on_device: Tensor | None = None  # every row, or the hot ones
@@ -42,15 +42,15 @@ class FeatureTable:
         if home == "copied":
             self.on_device = self._loaded(torch.arange(len(self.vectors)))
         elif home == "sharded":
-            owned = torch.arange(len(self.vectors))[world.rank :: world.size]
-            self.sharded = ShardedTable(self._loaded(owned), world)
+            owned = torch.arange(len(self.vectors))[group.rank :: group.size]
+            self.sharded = ShardedTable(self._loaded(owned), group)
         else:
             self.on_device = None if hot is None else self._loaded(hot)
             self._file = MappedRows(features.vectors)
 
     def locate_on_device(self) -> None:
         """Lets `locate` also take ids that are on the device."""
-        self.device_rows = self.rows.to(self.world.device)
+        self.device_rows = self.rows.to(self.group.device)
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct rows of some nodes or events, and an index into them. Id -1 has the zero row."""
@@ -61,9 +61,9 @@ class FeatureTable:
 
     def fetch(self, rows: Tensor) -> Tensor:
         """Float32 vectors on the device. A collective if the table is sharded."""
-        device = self.world.device
+        device = self.group.device
         if self.sharded is not None:
-            return self.sharded.read(Route(rows, self.world), device).float()
+            return self.sharded.read(Route(rows, self.group), device).float()
         if self.on_device is None:
             return self._streamed(rows).float()
         if self.hot is None:
@@ -75,14 +75,14 @@ class FeatureTable:
 
     def read(self, ids: Tensor) -> Rows:
         rows, index = self.locate(ids)
-        return Rows(moved(index, self.world.device), self.fetch(rows))
+        return Rows(moved(index, self.group.device), self.fetch(rows))
 
     def _streamed(self, rows: Tensor) -> Tensor:
         assert self._file is not None
-        return moved(self._file.select(rows), self.world.device)
+        return moved(self._file.select(rows), self.group.device)
 
     def _loaded(self, rows: Tensor) -> Tensor:
-        loaded = self.vectors.new_empty((len(rows), self.width), device=self.world.device)
+        loaded = self.vectors.new_empty((len(rows), self.width), device=self.group.device)
         block = max(1, LOAD_BYTES // max(1, self.vectors[0].nbytes))
         for target, part in zip(loaded.split(block), rows.split(block), strict=True):
             target.copy_(self.vectors.index_select(0, part))

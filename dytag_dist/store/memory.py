@@ -14,12 +14,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.stream import Stream
 from dytag_dist.store.features import FeatureTable, Rows
 from dytag_dist.store.paging import moved_to_disk
 from dytag_dist.store.table import Home, Route, ShardedTable
 from dytag_dist.store.transfers import moved
-from dytag_dist.store.world import World
 
 Part = dict[str, Tensor]
 _PART_BYTES = 64 << 20
@@ -80,15 +80,15 @@ class NodeMemory:
         nodes: int,
         stream: Stream,
         features: FeatureTable,
-        world: World,
+        group: WorkerGroup,
         homes: StateHomes,
     ) -> None:
-        self.layout, self.stream, self.features, self.world = layout, stream, features, world
+        self.layout, self.stream, self.features, self.group = layout, stream, features, group
         self.homes = homes
         self.window = 0  # events before this one are in the table
         self.recorded = range(0)  # events that may have a record
         self.staged: list[tuple[Tensor, Tensor]] = []
-        zeros = partial(ShardedTable.zeros, world=world, scratch=homes.scratch)
+        zeros = partial(ShardedTable.zeros, group=group, scratch=homes.scratch)
         self.rows = zeros(nodes, layout.row_width(features.width), "float32", home=homes.nodes)
         # The last event plus one, which also gives the last-update time. Planning reads it, so on the host.
         self.clock = zeros(nodes, 1, "int64", home="host")
@@ -101,11 +101,11 @@ class NodeMemory:
 
     def read(self, nodes: Tensor) -> NodeRows:
         """`nodes` are distinct, and on the host, which works out every shape without asking the device."""
-        route = Route(nodes, self.world)
+        route = Route(nodes, self.group)
         last_event = self.clock.read(route, nodes.device)[:, 0] - 1
         written = last_event >= 0
         route = route.narrowed(written, lambda owned: self.clock.get(owned)[:, 0] > 0)
-        rows = self.rows.read(route, self.world.device)
+        rows = self.rows.read(route, self.group.device)
         memory, message, features = rows.tensor_split(
             [self.layout.memory, self.layout.memory + self.layout.message], dim=1
         )
@@ -120,8 +120,8 @@ class NodeMemory:
 
     def read_records(self, events: Tensor) -> Rows:
         """Zeros for event -1, and for events of the open window, lest a score depend on the batch size."""
-        ids, index = self.world.distinct(torch.where(events < self.window, events, -1))
-        values = self.records.read(Route(ids.clamp(min=0), self.world), self.world.device)
+        ids, index = self.group.distinct(torch.where(events < self.window, events, -1))
+        values = self.records.read(Route(ids.clamp(min=0), self.group), self.group.device)
         values[: int((ids < 0).sum())] = 0
         return Rows(moved(index, values.device), values)
 
@@ -138,7 +138,7 @@ class NodeMemory:
         keys, rows = self._one_per_node(keys, torch.cat([part.detach().float() for part in values], dim=1))
         self.staged.append((keys, moved(rows, self.rows.shard.device)))
         if writes.record is not None and len(batch):
-            self.records.write(Route.of_shares(batch, self.world), writes.record[:count].detach().float())
+            self.records.write(Route.of_shares(batch, self.group), writes.record[:count].detach().float())
             self.recorded = range(self.recorded.start if self.recorded else int(batch[0]), int(batch[-1]) + 1)
 
     def open_window(self, start: int) -> None:
@@ -146,8 +146,8 @@ class NodeMemory:
         if start == self.window:
             return
         keys, rows = self._staged_together()
-        if self.world.size > 1:
-            route = Route(keys, self.world)
+        if self.group.size > 1:
+            route = Route(keys, self.group)
             keys, rows = self._one_per_node(route.ids, route.to_owners(rows))
         if self.layout.aggregation == "mean":
             rows[:, self.layout.memory :] /= moved(keys[:, _COUNT, None], rows.device)
@@ -157,7 +157,7 @@ class NodeMemory:
 
     def snapshot(self) -> list[Part]:
         """Host copies of this worker's written rows and staged writes, keyed by node."""
-        nodes = self.clock.shard[:, 0].nonzero()[:, 0] * self.world.size + self.world.rank
+        nodes = self.clock.shard[:, 0].nonzero()[:, 0] * self.group.size + self.group.rank
         keys, rows = self._staged_together()
         position = torch.tensor([self.window, self.recorded.start, self.recorded.stop])
         parts = [{"position": position, "staged_keys": keys, "staged_rows": rows.cpu()}]
@@ -183,10 +183,10 @@ class NodeMemory:
         ):
             if table.shard.shape[1]:
                 ids = part.get(key, torch.empty(0, dtype=torch.int64))
-                table.write(Route(ids, self.world), part.get(name, table.shard[:0].cpu()))
+                table.write(Route(ids, self.group), part.get(name, table.shard[:0].cpu()))
         if "staged_keys" in part:
             self.staged.append((part["staged_keys"], part["staged_rows"].to(self.rows.shard.device)))
-        for position in self.world.gather(part["position"].tolist() if "position" in part else None):
+        for position in self.group.gather(part["position"].tolist() if "position" in part else None):
             if position:
                 self.window, self.recorded = position[0], range(*position[1:])
 

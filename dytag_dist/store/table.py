@@ -1,4 +1,4 @@
-"""A table whose row `i` belongs to rank `i % world.size`."""
+"""A table whose row `i` belongs to rank `i % group.size`."""
 
 from collections.abc import Callable
 from copy import copy
@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.store.paging import MappedRows, zeros_on_disk
 from dytag_dist.store.transfers import moved
-from dytag_dist.store.world import World
 
 Home = Literal["device", "host", "disk"]
 
@@ -19,29 +19,29 @@ Home = Literal["device", "host", "disk"]
 class Route:
     """Brings rows to their owners and back. Several tables can use one. Its ids are on the host."""
 
-    def __init__(self, ids: Tensor, world: World) -> None:
+    def __init__(self, ids: Tensor, group: WorkerGroup) -> None:
         """A collective. Ids may come as the first column of a matrix, whose other columns travel along."""
-        self.world = world
+        self.group = group
         self.ids = ids  # the ids that reach this owner
-        if world.size > 1:
+        if group.size > 1:
             self._group(ids if ids.dim() == 1 else ids[:, 0])
-            self.ids, self.received = world.announce(self._by_owner(ids), self.sent)
+            self.ids, self.received = group.announce(self._by_owner(ids), self.sent)
 
     @classmethod
-    def of_shares(cls, ids: Tensor, world: World) -> Self:
+    def of_shares(cls, ids: Tensor, group: WorkerGroup) -> Self:
         """For each worker's share of `ids`, which all of them know, so that nothing need be asked."""
         route = cls.__new__(cls)
-        route.world, route.ids = world, ids
-        if world.size > 1:
-            route._group(ids[world.share(len(ids))])
-            shares = (world.share(len(ids), rank) for rank in range(world.size))
-            route._keep(ids % world.size == world.rank, [share.stop - share.start for share in shares])
+        route.group, route.ids = group, ids
+        if group.size > 1:
+            route._group(ids[group.share(len(ids))])
+            shares = (group.share(len(ids), rank) for rank in range(group.size))
+            route._keep(ids % group.size == group.rank, [share.stop - share.start for share in shares])
         return route
 
     def narrowed(self, asked: Tensor, owned: Callable[[Tensor], Tensor]) -> Self:
         """For the ids that the mask `asked` keeps, given that their owners can tell so from the ids."""
         route = copy(self)
-        if self.world.size == 1:
+        if self.group.size == 1:
             route.ids = self.ids[asked]
         else:
             route._group(self._leaving[asked])
@@ -50,17 +50,17 @@ class Route:
 
     @property
     def slots(self) -> Tensor:
-        return self.ids // self.world.size
+        return self.ids // self.group.size
 
     def to_owners(self, rows: Tensor) -> Tensor:
-        if self.world.size == 1:
+        if self.group.size == 1:
             return rows
-        return self.world.exchange(self._by_owner(rows), self.sent, self.received)
+        return self.group.exchange(self._by_owner(rows), self.sent, self.received)
 
     def from_owners(self, rows: Tensor) -> Tensor:
-        if self.world.size == 1:
+        if self.group.size == 1:
             return rows
-        arrived = self.world.exchange(rows, self.received, self.sent)
+        arrived = self.group.exchange(rows, self.received, self.sent)
         if self._order is None:
             return arrived
         return arrived.index_select(0, moved(self._order.argsort(), rows.device))
@@ -69,11 +69,11 @@ class Route:
         return rows if self._order is None else rows.index_select(0, moved(self._order, rows.device))
 
     def _group(self, leaving: Tensor) -> None:
-        owners = leaving.numpy() % self.world.size
+        owners = leaving.numpy() % self.group.size
         in_order = (owners[1:] >= owners[:-1]).all()  # then no row need be copied
         self._order = None if in_order else torch.from_numpy(owners.argsort(kind="stable"))
         self._leaving = leaving
-        self.sent: list[int] = np.bincount(owners, minlength=self.world.size).tolist()
+        self.sent: list[int] = np.bincount(owners, minlength=self.group.size).tolist()
 
     def _keep(self, kept: Tensor, from_each: list[int]) -> None:
         self.ids, self.received = self.ids[kept], [int(part.sum()) for part in kept.split(from_each)]
@@ -82,21 +82,21 @@ class Route:
 class ShardedTable:
     """Reads and writes are collectives: every worker calls them, with distinct ids or with none."""
 
-    def __init__(self, shard: Tensor, world: World, file: MappedRows | None = None) -> None:
+    def __init__(self, shard: Tensor, group: WorkerGroup, file: MappedRows | None = None) -> None:
         self.shard = shard  # [this worker's rows, width]
-        self.world = world
+        self.group = group
         self._file = file  # behind a shard on disk
 
     @classmethod
-    def zeros(cls, rows: int, width: int, dtype: str, world: World, home: Home, scratch: Path) -> Self:
-        shape = (-(-rows // world.size), width)
+    def zeros(cls, rows: int, width: int, dtype: str, group: WorkerGroup, home: Home, scratch: Path) -> Self:
+        shape = (-(-rows // group.size), width)
         if home == "device":
-            return cls(torch.zeros(shape, dtype=getattr(torch, dtype), device=world.device), world)
+            return cls(torch.zeros(shape, dtype=getattr(torch, dtype), device=group.device), group)
         if home == "host":
             # Unlike torch's, numpy's zeros take no memory until they are written.
-            return cls(torch.from_numpy(np.zeros(shape, dtype)), world)
+            return cls(torch.from_numpy(np.zeros(shape, dtype)), group)
         file = MappedRows(zeros_on_disk(shape, np.dtype(dtype), scratch))
-        return cls(file.tensor, world, file)
+        return cls(file.tensor, group, file)
 
     def read(self, route: Route, device: torch.device) -> Tensor:
         return route.from_owners(moved(self._select(route.slots), device))
@@ -107,16 +107,16 @@ class ShardedTable:
     def put(self, ids: Tensor, rows: Tensor) -> None:
         """Writes rows that this worker owns."""
         home = self.shard.device
-        self.shard.index_copy_(0, moved(ids // self.world.size, home), moved(rows, home))
+        self.shard.index_copy_(0, moved(ids // self.group.size, home), moved(rows, home))
 
     def get(self, ids: Tensor) -> Tensor:
         """A host copy of rows that this worker owns."""
-        return self._select(ids // self.world.size).cpu()
+        return self._select(ids // self.group.size).cpu()
 
     def owned(self, start: int, stop: int) -> Tensor:
         """This worker's ids in a range."""
-        first = start + (self.world.rank - start) % self.world.size
-        return torch.arange(first, max(first, stop), self.world.size)
+        first = start + (self.group.rank - start) % self.group.size
+        return torch.arange(first, max(first, stop), self.group.size)
 
     def _select(self, slots: Tensor) -> Tensor:
         if self._file is not None:

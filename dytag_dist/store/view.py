@@ -37,7 +37,7 @@ class GraphView:
         self, stream: Stream, node_table: FeatureTable, event_table: FeatureTable, seed: tuple[int, ...]
     ) -> None:
         self.stream = stream
-        self.device = node_table.world.device
+        self.device = node_table.group.device
         self._node_table, self._event_table, self._seed = node_table, event_table, seed
         self._vector_requests: list[tuple[FeatureTable, Tensor, Rows]] = []
         self._state_requests: list[Callable[[NodeMemory], None]] = []
@@ -83,7 +83,7 @@ class GraphView:
 
     def node_state(self, queries: Queries, neighbors: Tensor) -> NodeState:
         asked = torch.cat([queries.nodes[:, None], neighbors], dim=1)
-        nodes, slots = self._node_table.world.distinct(torch.where(asked >= 0, asked, asked[:, :1]))
+        nodes, slots = self._node_table.group.distinct(torch.where(asked >= 0, asked, asked[:, :1]))
         state, on_host = NodeState(nodes, slots[:, 0], slots[:, 1:], queries.times), nodes.cpu()
 
         def fill(memory: NodeMemory) -> None:

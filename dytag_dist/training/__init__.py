@@ -1,1 +1,1 @@
-"""The training loop, its strategies and its checkpoints."""
+"""The training loop, its strategies, and evaluation."""

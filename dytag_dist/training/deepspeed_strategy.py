@@ -21,10 +21,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import Model, Output
-from dytag_dist.store.world import World
 from dytag_dist.training.strategies import MOMENTS, Strategy, Tensors, adam_step, host_copy, trainable
 
 _ALIGNMENT = 64  # floats; fast kernels want aligned weights, and ZeRO pads shards that are not
@@ -74,7 +74,9 @@ class ShardAdam(torch.optim.Optimizer):
 
 
 class ZeRO(Strategy):
-    def __init__(self, model: Model, world: World, optimizer_state: Tensors, config: ClusterConfig) -> None:
+    def __init__(
+        self, model: Model, world: WorkerGroup, optimizer_state: Tensors, config: ClusterConfig
+    ) -> None:
         self.model, self.world = model, world
         parameters = trainable(model)
         self.packing = Packing(parameters, world.size)
@@ -155,7 +157,7 @@ def _settings(config: ClusterConfig, size: int) -> dict[str, Any]:
 
 
 @contextmanager
-def _deepspeed(world: World) -> Iterator[ModuleType]:
+def _deepspeed(world: WorkerGroup) -> Iterator[ModuleType]:
     """The library, joined to the workers. It leaves the process ready for another run."""
     # DeepSpeed takes LOCAL_RANK for the number of the GPU, which under Ray it need not be.
     place = {"RANK": world.rank, "WORLD_SIZE": world.size, "LOCAL_RANK": world.device.index or 0}

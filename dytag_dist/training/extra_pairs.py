@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.batches import EventBatch
 from dytag_dist.store.memory import NodeMemory
-from dytag_dist.store.world import World
 from dytag_dist.tasks.base import ExtraPairs
-from dytag_dist.training.feed import Feed
+from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.workspace import Workspace
 
 _BATCHES_BETWEEN_READS = 32  # reading outcomes waits for the device
@@ -27,10 +27,10 @@ class Outcomes:
         if len(self._unread) == _BATCHES_BETWEEN_READS:
             self._read()
 
-    def gather(self, world: World) -> Tensor:
+    def gather(self, group: WorkerGroup) -> Tensor:
         """All workers' values, in the order of their events. A collective."""
         self._read()
-        shares = world.gather((torch.cat(self.events).numpy(), torch.cat(self.values).numpy()))
+        shares = group.gather((torch.cat(self.events).numpy(), torch.cat(self.values).numpy()))
         events, values = (torch.cat(list(map(torch.from_numpy, part))) for part in zip(*shares, strict=True))
         return values[events.argsort()]
 
@@ -45,8 +45,8 @@ class ExtraScorer:
 
     def __init__(self, workspace: Workspace, pairs: ExtraPairs) -> None:
         self.workspace, self.pairs, self.outcomes = workspace, pairs, Outcomes()
-        self.feed = Feed(
-            workspace, workspace.stream, workspace.world, pairs.candidates, sources=pairs.sources
+        self.loader = BatchLoader(
+            workspace, workspace.stream, workspace.group, pairs.candidates, sources=pairs.sources
         )
         self.size = max(1, 2 * workspace.config.eval.batch_size // pairs.width)
 
@@ -56,11 +56,11 @@ class ExtraScorer:
         first, end = torch.searchsorted(self.pairs.events, batch.events[[0, -1]] + torch.arange(2)).tolist()
         events = self.pairs.events[first:end]
         parts = (events[start : start + self.size] for start in range(0, len(events), self.size))
-        for inputs in self.feed.over(EventBatch(part, batch.window) for part in parts):
+        for inputs in self.loader.over(EventBatch(part, batch.window) for part in parts):
             inputs.view.complete(memory)
             queries = inputs.queries
             logits = self.workspace.model(queries, inputs.plan).logits
             self.outcomes.add(inputs.events, self.pairs.outcomes(logits, queries.nodes[queries.dst.queries]))
 
     def found(self) -> tuple[Tensor, Tensor]:
-        return self.pairs.events, self.outcomes.gather(self.workspace.world)
+        return self.pairs.events, self.outcomes.gather(self.workspace.group)

@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.adam import adam
 
 from dytag_dist.config import Config
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import Model, Output
-from dytag_dist.store.world import World
 
 Tensors = dict[str, Tensor]
 MOMENTS = ("exp_avg", "exp_avg_sq", "step")
@@ -51,7 +51,7 @@ class Strategy(ABC):
 class DataParallel(Strategy):
     """DDP; with one worker, plain PyTorch."""
 
-    def __init__(self, model: Model, world: World, optimizer_state: Tensors) -> None:
+    def __init__(self, model: Model, world: WorkerGroup, optimizer_state: Tensors) -> None:
         self.model, self.world = model, world
         self.parameters = trainable(model)
         self.module: nn.Module = model
@@ -120,7 +120,7 @@ def host_copy(tensors: Tensors) -> Tensors:
     return {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
 
 
-def build_strategy(config: Config, model: Model, world: World, optimizer_state: Tensors) -> Strategy:
+def build_strategy(config: Config, model: Model, world: WorkerGroup, optimizer_state: Tensors) -> Strategy:
     """`model` already holds the weights to start from."""
     if not trainable(model):
         return Weightless(model)

@@ -12,6 +12,7 @@ from dytag_dist.config import Config
 from dytag_dist.data.arrays import Features, GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.loading import load_graph
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import RunError
 from dytag_dist.graph.batches import Schedule, window_starts
 from dytag_dist.graph.hashing import keyed_integers
@@ -20,11 +21,10 @@ from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.base import Model, ModelShape
+from dytag_dist.sizing.hardware import Machine, hold_to_budget, keep_freed_memory, release_freed_memory
 from dytag_dist.store.features import FeatureHome, FeatureTable, most_used_rows
 from dytag_dist.store.memory import NodeMemory, StateHomes
-from dytag_dist.store.world import World
 from dytag_dist.tasks.registry import TASKS
-from dytag_dist.training.hardware import Machine, hold_to_budget, keep_freed_memory, release_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ logger = logging.getLogger(__name__)
 class Workspace:
     """`config` is a resolved one. With `training`, memory is set aside for that too. A collective."""
 
-    def __init__(self, config: Config, world: World, *, training: bool = False) -> None:
+    def __init__(self, config: Config, group: WorkerGroup, *, training: bool = False) -> None:
         keep_freed_memory()
-        self.config, self.world, self.training = config, world, training
+        self.config, self.group, self.training = config, group, training
         self.cache, graph = self._open()
         self.graph = graph
         self.splits = Splits.of(graph, config.split, self.cache)
@@ -52,13 +52,13 @@ class Workspace:
         """With the run's initial weights, which are the same on every worker."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(keyed_integers(self.config.train.seed)))
-            return self.task.new_model(self.shape).to(self.world.device)
+            return self.task.new_model(self.shape).to(self.group.device)
 
-    def new_memory(self, world: World) -> NodeMemory | None:
+    def new_memory(self, group: WorkerGroup) -> NodeMemory | None:
         if self.model.state is None:
             return None
         memory = NodeMemory(
-            self.model.state, self.graph.nodes, self.stream, self.event_table, world, self._homes
+            self.model.state, self.graph.nodes, self.stream, self.event_table, group, self._homes
         )
         if self.training and self.placement.node_state == "host":
             memory.rows.shard.zero_()  # takes its pages now, so that a lack of them shows at the start
@@ -94,17 +94,17 @@ class Workspace:
 
     def _place_tables(self) -> None:
         # Here, because sizing runs a workspace's model, and so imports this module.
-        from dytag_dist.training.needs import Needs
-        from dytag_dist.training.sizing import estimate
+        from dytag_dist.sizing.estimate import estimate
+        from dytag_dist.sizing.requirements import Requirements
 
-        config, world, graph = self.config, self.world, self.graph
-        needs, machine = Needs.of(self, training=self.training), Machine.smallest(config, world)
-        self.estimate = world.gather(estimate(needs, config, machine, world.size))[0]
+        config, group, graph = self.config, self.group, self.graph
+        needs, machine = Requirements.of(self, training=self.training), Machine.smallest(config, group)
+        self.estimate = group.gather(estimate(needs, config, machine, group.size))[0]
         if self.estimate.surely_fails:
             raise RunError(f"this does not fit: {self.estimate.shortfall} (`dytag plan` shows every table)")
-        if self.estimate.shortfall and world.rank == 0:
+        if self.estimate.shortfall and group.rank == 0:
             logger.warning("by CUDA's assumed overheads this may not fit: %s", self.estimate.shortfall)
-        hold_to_budget(world.device, config.memory.device)
+        hold_to_budget(group.device, config.memory.device)
         self.placement = homes = self.estimate.placement
         self.node_table = self._table(
             graph.node_features, homes.node_features, homes.hot_node_bytes, [graph.src, graph.dst]
@@ -117,7 +117,7 @@ class Workspace:
         release_freed_memory()  # what building the cache and sizing took
 
     def _copy_index(self) -> None:
-        device = self.world.device
+        device = self.group.device
         self.device_streams[self.stream.index] = whole = self.stream.to(device)
         if index := self.splits.train_index:
             self.device_streams[index] = replace(whole, index=index.to(device))
@@ -129,5 +129,5 @@ class Workspace:
     ) -> FeatureTable:
         count = hot_bytes and hot_bytes // features.vectors[0].nbytes
         return FeatureTable(
-            features, self.world, home, most_used_rows(features, uses, count) if count else None
+            features, self.group, home, most_used_rows(features, uses, count) if count else None
         )

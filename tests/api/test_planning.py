@@ -13,11 +13,11 @@ from dytag_dist.api.planning import plan
 from dytag_dist.cli import main
 from dytag_dist.config import load_config, to_yaml, with_changes
 from dytag_dist.errors import ConfigError
-from dytag_dist.training import hardware, outline
-from dytag_dist.training.peak import PeakMemory, private_bytes
-from dytag_dist.training.probe import TensorMeter
-from dytag_dist.training.resolving import resolve
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.resolving import resolve
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.sizing import dry_run, hardware
+from dytag_dist.sizing.peak import PeakMemory, private_bytes
+from dytag_dist.sizing.probe import TensorMeter
 from tests.support.budgets import with_room
 from tests.support.runs import open_workspace, tiny_config
 from tests.support.streams import random_events, write_stream
@@ -35,7 +35,7 @@ def test_a_plan_gives_the_real_tables_and_builds_nothing(small_dataset, tmp_path
     found = plan(config)
     assert not list(tmp_path.iterdir())
     workspace = open_workspace(config)
-    memory, host, mapped = workspace.new_memory(workspace.world), sizes(found, "host"), sizes(found, "mapped")
+    memory, host, mapped = workspace.new_memory(workspace.group), sizes(found, "host"), sizes(found, "mapped")
     assert host["node state"] == memory.rows.shard.nbytes
     assert host["event records"] == memory.records.shard.nbytes
     assert host["gradients"] == sum(weight.nbytes for weight in workspace.model.parameters())
@@ -82,7 +82,7 @@ def test_the_fewest_workers_fit_and_one_fewer_does_not(small_dataset, tmp_path):
 def test_the_end_of_a_long_stream_stands_for_all_of_it(small_dataset, tmp_path, monkeypatch):
     config = tiny_config(small_dataset, tmp_path, "mpfa")
     whole = sizes(plan(config), "host")
-    monkeypatch.setattr(outline, "MOST_EVENTS", 120)
+    monkeypatch.setattr(dry_run, "MOST_EVENTS", 120)
     assert sizes(plan(config), "host") == pytest.approx(whole, rel=0.35)
 
 

@@ -7,12 +7,12 @@ import pytest
 
 from dytag_dist.api.status import status
 from dytag_dist.cli import main
+from dytag_dist.distributed.control import Control
 from dytag_dist.errors import Preempted
+from dytag_dist.experiments.tuning.folder import StudyFolder
+from dytag_dist.runs.lease import lease
+from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
-from dytag_dist.training.claim import claim
-from dytag_dist.training.control import Control
-from dytag_dist.training.run_folder import RunFolder
-from dytag_dist.tuning.folder import StudyFolder
 from tests.support.runs import tiny_config, train
 from tests.support.studies import study_config
 
@@ -39,7 +39,7 @@ def test_a_run_on_s3_is_starting_running_stopped_and_finished(small_dataset, s3,
     run = RunFolder(config.run.dir)
     assert main(["status", config.run.dir]) == 1
     assert "there is no run, study or comparison" in capsys.readouterr().err
-    with claim(run.location):
+    with lease(run.location):
         assert status(config.run.dir)["state"] == "starting"
         with pytest.raises(Preempted):
             train(config, StopsAfterValidating())
@@ -63,7 +63,7 @@ def test_a_dead_or_silent_holder_means_stopped_and_nothing_heavy_is_imported(sma
     StudyFolder(str(study)).begin(study_config(small_dataset, study), "fingerprint")
     subprocess.run([sys.executable, "-c", WITHOUT_HEAVY_IMPORTS, run, study], check=True, timeout=300)
 
-    with claim(Location(run)) as held:
+    with lease(Location(run)) as held:
         holder = json.loads(held.content)
     (run / ".claim-1").write_text(json.dumps(holder | {"started": -1}))
     assert status(str(run))["state"] == "stopped"

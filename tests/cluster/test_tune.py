@@ -17,8 +17,8 @@ from dytag_dist.cluster.tune.slots import plan_slots
 from dytag_dist.config import Config, to_yaml, with_changes
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ConfigError, DataError
-from dytag_dist.training.hardware import host_budget
-from dytag_dist.tuning.folder import StudyFolder
+from dytag_dist.experiments.tuning.folder import StudyFolder
+from dytag_dist.sizing.hardware import host_budget
 from tests.support.studies import study_config
 
 TIMEOUT_S = 1200

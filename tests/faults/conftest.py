@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from dytag_dist.config import to_yaml
-from dytag_dist.training.checkpoints import Checkpoints, folder_name
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.checkpoints import Checkpoints, folder_name
+from dytag_dist.runs.run_folder import RunFolder
 from tests.support.faults import REPEATS, Command
 from tests.support.runs import figures, step_values, tiny_config
 

@@ -21,7 +21,7 @@ def test_a_kill_at_any_batch_or_within_any_write(kind, _round, new_run, moments,
     assert interrupt(run, moments.draw(kind), signal.SIGKILL)[1] == -signal.SIGKILL
     run.finish()
     run.assert_equals(unbroken)
-    assert run.folder.location.names() == unbroken.folder.location.names(), "the dead claim remains"
+    assert run.folder.location.names() == unbroken.folder.location.names(), "the dead lease remains"
 
 
 def test_kills_in_a_row_also_while_resuming(new_run, moments, unbroken):

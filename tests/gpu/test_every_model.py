@@ -7,18 +7,18 @@ import pytest
 import torch
 
 from dytag_dist.config import with_changes
-from dytag_dist.inference.jobs import Ranking, Rows, embed_job, predict_job, recommend_job
+from dytag_dist.distributed.control import Control
+from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.inference.trained import Trained
 from dytag_dist.inference.unseen import UnseenInputs
+from dytag_dist.inference.worker import Ranking, Rows, embed_job, predict_job, recommend_job
 from dytag_dist.models.base import NodeModel
 from dytag_dist.models.layers.basic import TimeEncoder
 from dytag_dist.models.registry import MODELS, model_class
+from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.store.transfers import tensors_in
-from dytag_dist.training.control import Control
-from dytag_dist.training.feed import Feed
-from dytag_dist.training.loop import Trainer
-from dytag_dist.training.pacing import Pacer
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.loader import BatchLoader
+from dytag_dist.training.trainer import Trainer
 from tests.support.gpu import ON_GPU, assert_same_run, short_config
 from tests.support.runs import open_workspace, train, train_until_stopped
 from tests.support.streams import random_events
@@ -75,14 +75,14 @@ def test_predict_recommend_and_embed(model, on_gpu, on_cpu, tmp_path):
 
 def prepared_steps(config):
     workspace = open_workspace(config)
-    trainer = Trainer(workspace, RunFolder(config.run.dir), Pacer(Control(), workspace.world), None)
+    trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
     candidates = partial(workspace.task.training_candidates, epoch=0)
-    feed = Feed(workspace, workspace.train_stream, workspace.world, candidates, 0)
+    loader = BatchLoader(workspace, workspace.train_stream, workspace.group, candidates, 0)
     gaps = []
     for module in trainer.strategy.model.modules():
         if isinstance(module, TimeEncoder):
             module.register_forward_hook(lambda _, inputs, output: gaps.extend([*inputs, output]))
-    return trainer, list(feed.over(trainer.course.batches(0, 0))), gaps
+    return trainer, list(loader.over(trainer.epochs.batches(0, 0))), gaps
 
 
 def test_a_step_in_bf16_never_waits_and_keeps_time_and_sums_in_fp32(model, on_gpu, on_cpu, tmp_path):

@@ -7,12 +7,12 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from dytag_dist.training.control import Control
-from dytag_dist.training.feed import Feed
-from dytag_dist.training.loop import Trainer
-from dytag_dist.training.pacing import Pacer
-from dytag_dist.training.probe import TensorMeter
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.distributed.control import Control
+from dytag_dist.distributed.coordinator import Coordinator
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.sizing.probe import TensorMeter
+from dytag_dist.training.loader import BatchLoader
+from dytag_dist.training.trainer import Trainer
 from tests.support.runs import LINK_MODELS, open_workspace, tiny_config
 from tests.support.streams import random_events, write_stream
 
@@ -47,10 +47,10 @@ def graphs(tmp_path_factory):
 
 def metered_steps(config):
     workspace = open_workspace(config)
-    trainer = Trainer(workspace, RunFolder(config.run.dir), Pacer(Control(), workspace.world), None)
+    trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
     candidates = partial(workspace.task.training_candidates, epoch=0)
-    feed = Feed(workspace, workspace.train_stream, workspace.world, candidates, 0)
-    batches = feed.over(trainer.course.batches(0, 0))
+    loader = BatchLoader(workspace, workspace.train_stream, workspace.group, candidates, 0)
+    batches = loader.over(trainer.epochs.batches(0, 0))
     trainer.step(next(batches))
     with WorkMeter() as meter:
         for inputs in islice(batches, 5):
@@ -68,7 +68,7 @@ def test_a_step_does_not_grow_with_the_graph(model, graphs, tmp_path):
 
 def held_by_a_worker(config):
     workspace = open_workspace(config)
-    memory, graph, stream = workspace.new_memory(workspace.world), workspace.graph, workspace.stream
+    memory, graph, stream = workspace.new_memory(workspace.group), workspace.graph, workspace.stream
     tables = (memory.rows, memory.clock, memory.records) if memory else ()
     read_only = [stream.src, stream.dst, stream.time, stream.index.keys, workspace.splits.train_events]
     for table in (workspace.node_table, workspace.event_table):

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from dytag_dist.config import Config, with_changes
-from dytag_dist.training.checkpoints import Checkpoints
-from dytag_dist.training.control import Control
-from dytag_dist.training.feed import Feed
-from dytag_dist.training.loop import Trainer
-from dytag_dist.training.pacing import Pacer
-from dytag_dist.training.resolving import resolve
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.distributed.control import Control
+from dytag_dist.distributed.coordinator import Coordinator
+from dytag_dist.runs.checkpoints import Checkpoints
+from dytag_dist.runs.resolving import resolve
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.training.loader import BatchLoader
+from dytag_dist.training.trainer import Trainer
 from tests.support.runs import (
     LINK_MODELS,
     MEMORY_MODELS,
@@ -28,7 +28,7 @@ from tests.support.scoring import evaluator
 
 def final_memory(config):
     workspace = open_workspace(config)
-    memory = workspace.new_memory(workspace.world)
+    memory = workspace.new_memory(workspace.group)
     if memory is None:
         return []
     Checkpoints(RunFolder(config.run.dir).checkpoints).newest().restore(memory)
@@ -39,7 +39,7 @@ def final_memory(config):
 def final_scores(config):
     workspace = open_workspace(config)
     workspace.model.load_state_dict(Checkpoints(RunFolder(config.run.dir).checkpoints).newest().weights())
-    events, memory = workspace.splits.periods["validation"], workspace.new_memory(workspace.world)
+    events, memory = workspace.splits.periods["validation"], workspace.new_memory(workspace.group)
     return evaluator(workspace).outcomes("validation", events, memory).numpy()
 
 
@@ -108,11 +108,11 @@ def test_the_default_settings_agree(gloo, small_dataset, tmp_path):
 def gradients_of_a_step(config):
     """At the initial weights, after enough steps to fill memory."""
     workspace = open_workspace(config)
-    trainer = Trainer(workspace, RunFolder(config.run.dir), Pacer(Control(), workspace.world), None)
-    feed = Feed(
-        workspace, workspace.stream, workspace.world, lambda e: workspace.task.training_candidates(e, 0), 0
+    trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
+    loader = BatchLoader(
+        workspace, workspace.stream, workspace.group, lambda e: workspace.task.training_candidates(e, 0), 0
     )
-    for _, inputs in zip(range(12), feed.over(trainer.course.batches(0, 0)), strict=False):
+    for _, inputs in zip(range(12), loader.over(trainer.epochs.batches(0, 0)), strict=False):
         trainer.step(inputs)
     return {name: value.grad.numpy() for name, value in trainer.strategy.parameters.items()}
 

@@ -10,8 +10,8 @@ import dytag_dist as dytag
 from dytag_dist.config import with_changes
 from dytag_dist.errors import DataError
 from dytag_dist.models.registry import MODELS, model_class
-from dytag_dist.training.checkpoints import open_checkpoint
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.checkpoints import open_checkpoint
+from dytag_dist.runs.run_folder import RunFolder
 from tests.support.inference import assert_close, evaluation_scores, events_frame, short_run
 
 pytestmark = pytest.mark.parametrize("model", MODELS)

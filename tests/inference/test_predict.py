@@ -7,9 +7,9 @@ import torch
 
 import dytag_dist as dytag
 from dytag_dist.api import training
+from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.inference.replay import Replay
-from dytag_dist.training.control import Control
 from tests.support.encoders import save_tiny_encoder
 from tests.support.inference import assert_close, best_weights, evaluation_scores, events_frame, short_run
 

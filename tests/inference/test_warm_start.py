@@ -8,8 +8,8 @@ import dytag_dist as dytag
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.loading import load_graph
 from dytag_dist.errors import ConfigError, RunError
-from dytag_dist.training.checkpoints import Checkpoints
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.checkpoints import Checkpoints
+from dytag_dist.runs.run_folder import RunFolder
 from tests.support.inference import best_weights, events_frame, short_run
 
 BARELY = {"train.max_steps": 1, "train.lr": 1e-9, "train.seed": 5, "eval.enabled": False}

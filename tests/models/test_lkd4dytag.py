@@ -7,13 +7,13 @@ from dytag_dist.config import with_changes
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.manifest import Layout
 from dytag_dist.data.writer import DatasetWriter
+from dytag_dist.distributed.control import Control
+from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.errors import DataError
+from dytag_dist.graph.epochs import EpochSchedule
+from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.training import readings
-from dytag_dist.training.control import Control
-from dytag_dist.training.course import Course
-from dytag_dist.training.pacing import Pacer
-from dytag_dist.training.prompts import Prompts
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.training.distillation.prompts import Prompts
 from tests.support.encoders import plain_vectors, save_tiny_encoder, scaled
 from tests.support.runs import assert_same_steps, figures, open_workspace, step_values, tiny_config, train
 from tests.support.scoring import true_pair_scores
@@ -49,7 +49,9 @@ def taught(reviews, tmp_path):
 
 
 def read(workspace):
-    return readings.readings_for(workspace, Course(workspace), Pacer(Control(), workspace.world))
+    return readings.teacher_vectors(
+        workspace, EpochSchedule(workspace), Coordinator(Control(), workspace.group)
+    )
 
 
 def test_a_prompt_holds_the_event_and_strictly_earlier_ones(taught, reviews):

@@ -9,9 +9,9 @@ import torch
 from dytag_dist.config import Config
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.layers.evidence import Counting
+from dytag_dist.sizing.hardware import autocast
 from dytag_dist.store.view import GraphView
-from dytag_dist.training.feed import Feed
-from dytag_dist.training.hardware import autocast
+from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.objective import objective
 from tests.support.runs import open_workspace, tiny_config, train
 from tests.support.scoring import true_pair_scores
@@ -176,13 +176,13 @@ def test_every_parameter_learns_in_bf16(off, widths, batch, tmp_path):
     dataset = write_stream(tmp_path / "data", *random_events(), node_width=widths[0], event_width=widths[1])
     workspace = open_workspace(config_of(dataset, tmp_path, {f"model.{off}": False} if off else {}))
     task, model = workspace.task, workspace.model
-    feed = Feed(
-        workspace, workspace.stream, workspace.world, lambda events: task.training_candidates(events, 0)
+    loader = BatchLoader(
+        workspace, workspace.stream, workspace.group, lambda events: task.training_candidates(events, 0)
     )
-    inputs = feed.prepare(workspace.schedule(range(240), 16 if batch else 1)[batch])
-    with autocast("bf16", workspace.world.device):
+    inputs = loader.prepare(workspace.schedule(range(240), 16 if batch else 1)[batch])
+    with autocast("bf16", workspace.group.device):
         output = inputs.run(model, None)
-    objective(model, task, inputs, output, len(inputs.events), workspace.world)[0].backward()
+    objective(model, task, inputs, output, len(inputs.events), workspace.group)[0].backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 

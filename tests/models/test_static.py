@@ -8,9 +8,9 @@ from dytag_dist.data.writer import DatasetWriter
 from dytag_dist.graph.batches import EventBatch
 from dytag_dist.models.gat import GATLayer
 from dytag_dist.models.graphsage import MeanLayer
-from dytag_dist.training.checkpoints import Checkpoints
-from dytag_dist.training.feed import Feed
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.checkpoints import Checkpoints
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import STATIC_MODELS, open_workspace, step_values, tiny_config, train
 from tests.support.streams import random_events, write_stream
 
@@ -18,8 +18,10 @@ every_model = pytest.mark.parametrize("model", STATIC_MODELS)
 
 
 def inputs_of(workspace, events):
-    feed = Feed(workspace, workspace.stream, workspace.world, lambda ids: workspace.stream.dst[ids, None])
-    return feed.prepare(EventBatch(events, int(events[0])))
+    loader = BatchLoader(
+        workspace, workspace.stream, workspace.group, lambda ids: workspace.stream.dst[ids, None]
+    )
+    return loader.prepare(EventBatch(events, int(events[0])))
 
 
 @every_model

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from dytag_dist.data.arrays import Features
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.store import features as features_module
 from dytag_dist.store.features import FeatureTable, Rows, most_used_rows
 from dytag_dist.store.transfers import to_device
-from dytag_dist.store.world import World
-from dytag_dist.training.feed import ahead
+from dytag_dist.training.loader import ahead
 
 META = torch.device("meta")
 HOMES = [("copied", None), ("sharded", None), ("mapped", None), ("mapped", [0, 3, 4]), ("mapped", [10])]
@@ -23,10 +23,10 @@ def some_features(rows=11, width=4):
 
 
 def check_reads(home, hot, shape):
-    world, features = World.join("cpu"), some_features(*shape)
-    table = FeatureTable(features, world, home, hot and torch.tensor(hot))
-    for count in (30, world.rank, 0):
-        ids = np.random.default_rng(world.rank).integers(-1, 40, size=(count, 2))
+    group, features = WorkerGroup.join("cpu"), some_features(*shape)
+    table = FeatureTable(features, group, home, hot and torch.tensor(hot))
+    for count in (30, group.rank, 0):
+        ids = np.random.default_rng(group.rank).integers(-1, 40, size=(count, 2))
         rows = table.read(torch.from_numpy(ids))
         expected = features.vectors[features.rows[ids]] * (ids >= 0)[..., None]
         np.testing.assert_array_equal(rows.values[rows.index], expected.astype(np.float32), strict=True)
@@ -47,7 +47,7 @@ def test_a_table_may_have_fewer_rows_than_workers_or_no_columns(home, shape, glo
 
 def test_hot_rows_are_not_read_from_the_host_again():
     features = Features(np.arange(11), some_features().vectors)
-    table = FeatureTable(features, World.join("cpu"), "mapped", torch.tensor([3, 4]))
+    table = FeatureTable(features, WorkerGroup.join("cpu"), "mapped", torch.tensor([3, 4]))
     before = features.vectors.copy()
     features.vectors[:] = 7
     np.testing.assert_array_equal(table.fetch(torch.tensor([2, 3, 4, 5])), [[7] * 4, *before[3:5], [7] * 4])
@@ -68,7 +68,9 @@ def test_the_hot_rows_are_the_zero_row_and_the_most_used(monkeypatch):
 
 @pytest.mark.parametrize(("home", "hot"), HOMES)
 def test_vectors_arrive_on_the_device(home, hot):
-    rows = FeatureTable(some_features(), World(META), home, hot and torch.tensor(hot)).read(torch.arange(9))
+    rows = FeatureTable(some_features(), WorkerGroup(META), home, hot and torch.tensor(hot)).read(
+        torch.arange(9)
+    )
     assert (rows.values.device, rows.index.device, rows.values.dtype) == (META, META, torch.float32)
 
 

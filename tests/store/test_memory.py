@@ -10,12 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.queries import Queries
 from dytag_dist.store.features import Rows
 from dytag_dist.store.memory import NodeRows
 from dytag_dist.store.view import GraphView
-from dytag_dist.store.world import World
-from dytag_dist.training.feed import Feed
+from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import MEMORY_MODELS, open_workspace, tiny_config
 from tests.support.scoring import evaluator
 from tests.support.streams import write_stream
@@ -91,13 +91,13 @@ def contents(memory, workspace):
 
 def through_the_store(config):
     workspace = open_workspace(config)
-    stream, memory = workspace.stream, workspace.new_memory(workspace.world)
-    feed = Feed(workspace, stream, workspace.world, lambda events: stream.dst[events, None])
+    stream, memory = workspace.stream, workspace.new_memory(workspace.group)
+    loader = BatchLoader(workspace, stream, workspace.group, lambda events: stream.dst[events, None])
     scores = torch.zeros(workspace.graph.events)
-    for inputs, output in evaluator(workspace).outputs(feed, range(len(scores)), memory, "test"):
+    for inputs, output in evaluator(workspace).outputs(loader, range(len(scores)), memory, "test"):
         scores[inputs.events] = output.logits[: len(inputs.events), 0, 0]
     memory.open_window(len(scores))
-    return [workspace.world.sum(scores).numpy(), *contents(memory, workspace)]
+    return [workspace.group.sum(scores).numpy(), *contents(memory, workspace)]
 
 
 def assert_matches_reference(gloo, workers, folder, events, model, changes):
@@ -153,11 +153,11 @@ def test_awkward_streams(case, model, gloo, tmp_path):
 
 def exchanges_in_a_step(config):
     workspace = open_workspace(config)
-    memory, stream = workspace.new_memory(workspace.world), workspace.stream
-    feed = Feed(workspace, stream, workspace.world, lambda events: stream.dst[events, None])
-    first, second = feed.over(list(workspace.schedule(range(100), 100))[:2])
+    memory, stream = workspace.new_memory(workspace.group), workspace.stream
+    loader = BatchLoader(workspace, stream, workspace.group, lambda events: stream.dst[events, None])
+    first, second = loader.over(list(workspace.schedule(range(100), 100))[:2])
     first.run(workspace.model, memory)
-    with patch.object(World, "exchange", autospec=True, side_effect=World.exchange) as exchange:
+    with patch.object(WorkerGroup, "exchange", autospec=True, side_effect=WorkerGroup.exchange) as exchange:
         second.run(workspace.model, memory)
     return exchange.call_count
 

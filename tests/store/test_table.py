@@ -6,27 +6,27 @@ import numpy as np
 import pytest
 import torch
 
+from dytag_dist.distributed import group as group_module
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import StorageError
-from dytag_dist.store import world as world_module
 from dytag_dist.store.paging import MappedRows, moved_to_disk
 from dytag_dist.store.table import Route, ShardedTable
-from dytag_dist.store.world import World
 
 ROWS, WIDTH = 23, 3
 
 
 def check_against_a_dense_table(home, scratch):
-    world, random = World.join("cpu"), np.random.default_rng(0)
-    table = ShardedTable.zeros(ROWS, WIDTH, "float32", world, home, scratch)
+    group, random = WorkerGroup.join("cpu"), np.random.default_rng(0)
+    table = ShardedTable.zeros(ROWS, WIDTH, "float32", group, home, scratch)
     dense = torch.zeros(ROWS, WIDTH)
     for _ in range(12):  # every worker draws the same, and some are left with no ids
         ids = torch.from_numpy(random.permutation(ROWS)[: random.integers(8)])
         dense[ids] = values = torch.from_numpy(random.random((len(ids), WIDTH), np.float32))
-        mine = world.share(len(ids))
-        table.write(Route(ids[mine], world), values[mine])
-        asked = [random.permutation(ROWS)[: random.integers(ROWS)] for _ in range(world.size)]
-        ids = torch.from_numpy(asked[world.rank])
-        assert torch.equal(table.read(Route(ids, world), world.device), dense[ids])
+        mine = group.share(len(ids))
+        table.write(Route(ids[mine], group), values[mine])
+        asked = [random.permutation(ROWS)[: random.integers(ROWS)] for _ in range(group.size)]
+        ids = torch.from_numpy(asked[group.rank])
+        assert torch.equal(table.read(Route(ids, group), group.device), dense[ids])
     owned = table.owned(5, ROWS)
     assert torch.equal(table.get(owned), dense[owned])
     return owned.tolist(), len(table.shard)
@@ -42,28 +42,28 @@ def test_a_table_reads_what_any_worker_wrote(home, workers, gloo, tmp_path):
 
 
 def bytes_sent_for_a_read(scratch):
-    world = World.join("cpu")
-    table = ShardedTable.zeros(ROWS, WIDTH, "float32", world, "host", scratch)
-    table.read(Route(torch.arange(6), world), world.device)
-    return world.traffic.sent
+    group = WorkerGroup.join("cpu")
+    table = ShardedTable.zeros(ROWS, WIDTH, "float32", group, "host", scratch)
+    table.read(Route(torch.arange(6), group), group.device)
+    return group.traffic.sent
 
 
 def test_traffic_counts_only_what_leaves_a_worker(gloo, tmp_path):
-    envelopes, rows = 2 * 8 * (2 + world_module._ENVELOPE_WORDS // 3), 4 * WIDTH * 4
+    envelopes, rows = 2 * 8 * (2 + group_module._ENVELOPE_WORDS // 3), 4 * WIDTH * 4
     assert gloo.run(3, bytes_sent_for_a_read, tmp_path) == [envelopes + rows] * 3
 
 
 def check_routes():
-    world, random = World.join("cpu"), np.random.default_rng(0)
+    group, random = WorkerGroup.join("cpu"), np.random.default_rng(0)
     for counts in ([0, 0, 0], [5, 0, 9], [4, 9000, 4], [2000, 1, 1]):  # the third overfills an envelope
         asked = [torch.from_numpy(random.integers(1 << 40, size=(count, 2))) for count in counts]
-        everyone, mine = torch.cat(asked), asked[world.rank]
-        owned = everyone[everyone[:, 0] % world.size == world.rank]
-        assert torch.equal(Route(mine, world).ids, owned)
-        shared = Route.of_shares(everyone[:, 0], world)
+        everyone, mine = torch.cat(asked), asked[group.rank]
+        owned = everyone[everyone[:, 0] % group.size == group.rank]
+        assert torch.equal(Route(mine, group).ids, owned)
+        shared = Route.of_shares(everyone[:, 0], group)
         assert torch.equal(shared.ids, owned[:, 0])
-        assert torch.equal(shared.to_owners(everyone[world.share(len(everyone))]), owned)
-        even = Route(mine[:, 0], world).narrowed(mine[:, 0] % 2 == 0, lambda ids: ids % 2 == 0)
+        assert torch.equal(shared.to_owners(everyone[group.share(len(everyone))]), owned)
+        even = Route(mine[:, 0], group).narrowed(mine[:, 0] % 2 == 0, lambda ids: ids % 2 == 0)
         assert torch.equal(even.from_owners(even.ids), mine[mine[:, 0] % 2 == 0, 0])
 
 
@@ -77,7 +77,7 @@ def test_a_full_disk_is_reported_before_the_table_is_used(tmp_path, monkeypatch)
 
     monkeypatch.setattr(os, "posix_fallocate", full)
     with pytest.raises(StorageError, match=r"1\.0 KiB.*No space left.*cache\.dir"):
-        ShardedTable.zeros(64, 4, "float32", World.join("cpu"), "disk", tmp_path)
+        ShardedTable.zeros(64, 4, "float32", WorkerGroup.join("cpu"), "disk", tmp_path)
 
 
 def test_a_tensor_keeps_its_values_on_disk(tmp_path):
@@ -106,13 +106,13 @@ def test_exactly_the_pages_of_the_rows_are_requested(width, tmp_path):
 
 
 def gives_up_on_an_absent_peer(kind):
-    world = World.join("cpu", timeout=1)
-    world.gather(None)
-    world = world.side_channel() if kind == "side" else world.split(2)
-    if world.rank:
+    group = WorkerGroup.join("cpu", timeout=1)
+    group.gather(None)
+    group = group.side_channel() if kind == "side" else group.split(2)
+    if group.rank:
         return time.sleep(2)
     with pytest.raises(RuntimeError, match="Timed out waiting 1000ms"):
-        world.sum(torch.ones(1))
+        group.sum(torch.ones(1))
     return True
 
 

@@ -1,7 +1,7 @@
 """Tiny comparisons, and results made from given figures."""
 
-from dytag_dist.comparing.results import Cell, Results, Row
 from dytag_dist.config import Config, with_changes
+from dytag_dist.experiments.comparing.results import Cell, Results, Row
 
 METRIC = "transductive.ap"
 STRICT = {"protocol": "strict", "eval.negatives": "random"}

@@ -16,9 +16,8 @@ from pathlib import Path
 import psutil
 
 from dytag_dist import cli
+from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.models.mpfa import MPFA
-from dytag_dist.training import claim
-from dytag_dist.training.pacing import Pacer
 
 REPEATS = int(os.environ.get("DYTAG_FAULT_REPEATS", 1))
 PATIENCE = 400
@@ -102,8 +101,8 @@ def _main(config_file, run, moment, environment, pipe):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     # Only to make an outage cost fewer seconds.
     fsspec.config.conf["s3"] = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
-    claim.RELEASE_SECONDS = 3 if run.startswith("s3:") else PATIENCE
-    counts, advance = {"batches": 0, "files": 0, "steps": 0}, Pacer.advance
+    lease.RELEASE_SECONDS = 3 if run.startswith("s3:") else PATIENCE
+    counts, advance = {"batches": 0, "files": 0, "steps": 0}, Coordinator.advance
 
     def count(kind):
         counts[kind] += 1
@@ -111,20 +110,20 @@ def _main(config_file, run, moment, environment, pipe):
             os.write(2, f"frozen after {counts['steps']} steps\n".encode())
             signal.raise_signal(signal.SIGSTOP)
 
-    def counting_advance(pacer, stage, *args, **options):
+    def counting_advance(coordinator, stage, *args, **options):
         counts["steps"] += stage.startswith("epoch")
         count("batches")
-        return advance(pacer, stage, *args, **options)
+        return advance(coordinator, stage, *args, **options)
 
     def audit(event, args):
         reads = event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)
-        if event not in _FILE_EVENTS or reads or threading.current_thread().name == "claim":
+        if event not in _FILE_EVENTS or reads or threading.current_thread().name == "lease":
             return
         # `rmtree` names a checkpoint's files without their folder.
         if str(args[0]).startswith(run) or str(args[0]).endswith(".safetensors"):
             count("files")
 
-    Pacer.advance = counting_advance
+    Coordinator.advance = counting_advance
     sys.addaudithook(audit)
     code = cli.main(["train", config_file])
     print(*(f"saw {count} {kind}" for kind, count in counts.items()))

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 import dytag_dist as dytag
-from dytag_dist.training.checkpoints import best_step, open_checkpoint
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.checkpoints import best_step, open_checkpoint
+from dytag_dist.runs.run_folder import RunFolder
 from tests.support.runs import open_workspace, tiny_config
 from tests.support.scoring import true_pair_logits
 from tests.support.streams import random_events

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from dytag_dist.config import Config, with_changes
+from dytag_dist.distributed.control import Control
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import Preempted
 from dytag_dist.models.registry import MODELS, model_class
-from dytag_dist.store.world import World
-from dytag_dist.training.control import Control
-from dytag_dist.training.jobs import train_job
-from dytag_dist.training.resolving import resolve
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.resolving import resolve
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.training.worker import train_job
 from dytag_dist.training.workspace import Workspace
 
 STATIC_MODELS = [name for name in MODELS if model_class(name).static]
@@ -35,7 +35,7 @@ def tiny_config(dataset, run, model="moment", changes=None):
 
 
 def open_workspace(config):
-    return Workspace(config, World.join(config.cluster.device))
+    return Workspace(config, WorkerGroup.join(config.cluster.device))
 
 
 def train(config, control=None):

@@ -2,14 +2,14 @@
 
 import torch
 
-from dytag_dist.training.control import Control
-from dytag_dist.training.evaluation import Evaluator
-from dytag_dist.training.feed import Feed
-from dytag_dist.training.pacing import Pacer
+from dytag_dist.distributed.control import Control
+from dytag_dist.distributed.coordinator import Coordinator
+from dytag_dist.training.evaluator import Evaluator
+from dytag_dist.training.loader import BatchLoader
 
 
 def evaluator(workspace):
-    return Evaluator(workspace, Pacer(Control(), workspace.world))
+    return Evaluator(workspace, Coordinator(Control(), workspace.group))
 
 
 def true_pair_scores(workspace, events=None):
@@ -19,6 +19,8 @@ def true_pair_scores(workspace, events=None):
 def true_pair_logits(workspace, events=None):
     """The logits of every event's true pair, from empty memory at the stream's start."""
     events = range(workspace.graph.events) if events is None else events
-    feed = Feed(workspace, workspace.stream, workspace.world, lambda ids: workspace.stream.dst[ids, None])
-    outputs = evaluator(workspace).outputs(feed, events, workspace.new_memory(workspace.world), "test")
+    loader = BatchLoader(
+        workspace, workspace.stream, workspace.group, lambda ids: workspace.stream.dst[ids, None]
+    )
+    outputs = evaluator(workspace).outputs(loader, events, workspace.new_memory(workspace.group), "test")
     return torch.cat([output.logits[:, 0] for _, output in outputs])

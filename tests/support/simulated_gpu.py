@@ -259,8 +259,8 @@ _DRIVER = {
 @contextmanager
 def simulated_gpu():
     """For this thread, and those that start meanwhile. Raises at the end if two streams raced."""
+    from dytag_dist.sizing.hardware import _gpu_share
     from dytag_dist.store.transfers import _side_stream
-    from dytag_dist.training.hardware import _gpu_share
 
     gpu, run = SimulatedGpu(), threading.Thread.run
 

@@ -2,8 +2,8 @@
 
 from dytag_dist.api import tuning
 from dytag_dist.config import Config, with_changes
+from dytag_dist.distributed.control import Control
 from dytag_dist.errors import DytagError, Preempted
-from dytag_dist.training.control import Control
 
 RATES = [1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2]
 

@@ -5,7 +5,7 @@ from sklearn.dummy import DummyClassifier
 from sklearn.metrics import precision_recall_fscore_support
 
 from dytag_dist.errors import ConfigError, DataError
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.run_folder import RunFolder
 from tests.support.runs import figures, open_workspace, step_values, tiny_config, train
 from tests.support.scoring import evaluator
 

@@ -8,10 +8,10 @@ from dytag_dist.api.training import evaluate
 from dytag_dist.config import Config, load_config, with_changes
 from dytag_dist.errors import ConfigError, DataError, RunError
 from dytag_dist.graph.batches import EventBatch
-from dytag_dist.training.checkpoints import Checkpoints
-from dytag_dist.training.feed import Feed
-from dytag_dist.training.resolving import resolve
-from dytag_dist.training.run_folder import RunFolder
+from dytag_dist.runs.checkpoints import Checkpoints
+from dytag_dist.runs.resolving import resolve
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import (
     LINK_MODELS,
     assert_same_figures,
@@ -54,9 +54,11 @@ def test_one_command_trains_an_encoder_and_then_only_a_classifier(model, end, wr
 @pytest.mark.parametrize("model", [name for name in LINK_MODELS if name != "edgebank"])
 def test_every_model_with_weights_gives_classes(model, task, small_dataset, tmp_path):
     workspace = open_workspace(tiny_config(small_dataset, tmp_path, model, {"task.name": task}))
-    feed = Feed(workspace, workspace.stream, workspace.world, lambda ids: workspace.stream.dst[ids, None])
-    inputs = feed.prepare(EventBatch(torch.arange(100, 110), 100))
-    logits = inputs.run(workspace.model, workspace.new_memory(workspace.world)).logits
+    loader = BatchLoader(
+        workspace, workspace.stream, workspace.group, lambda ids: workspace.stream.dst[ids, None]
+    )
+    inputs = loader.prepare(EventBatch(torch.arange(100, 110), 100))
+    logits = inputs.run(workspace.model, workspace.new_memory(workspace.group)).logits
     assert workspace.task.classes == ("even", "odd")
     torch.testing.assert_close(workspace.task.probabilities(logits).sum(2), torch.ones(10, 1))
     assert logits.shape[2] == 2

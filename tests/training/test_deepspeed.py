@@ -10,9 +10,9 @@ import torch.distributed as dist
 from dytag_dist.api.training import train as train_command
 from dytag_dist.config import Config, with_changes
 from dytag_dist.errors import ConfigError, RunError
-from dytag_dist.training.checkpoints import Checkpoints
+from dytag_dist.runs.checkpoints import Checkpoints
+from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.training.deepspeed_strategy import Packing
-from dytag_dist.training.run_folder import RunFolder
 from dytag_dist.training.strategies import build_strategy
 from tests.support.runs import (
     LINK_MODELS,
@@ -111,7 +111,7 @@ def test_dropout_and_autocast_reach_the_model(precision, plain, small_dataset, t
 
 def floats_held(config):
     workspace = open_workspace(config)
-    strategy = build_strategy(config, workspace.new_model(), workspace.world, {})
+    strategy = build_strategy(config, workspace.new_model(), workspace.group, {})
     weights = [strategy.unit.vector, *strategy.model.parameters()]
     held = sum(value.untyped_storage().nbytes() // 4 for value in weights)
     strategy.close()

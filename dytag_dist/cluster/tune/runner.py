@@ -20,8 +20,8 @@ from typing import Any
 from ray.tune import Trainable
 
 from dytag_dist.cluster.tune.assignment import Assignment, Ending, Report, announced
+from dytag_dist.distributed.control import Control
 from dytag_dist.errors import DytagError, Preempted, RunError
-from dytag_dist.training.control import Control
 
 REPORT_INTERVAL_S = 1.0  # Tune can stop a trial only between two reports
 ABANDON_TIMEOUT_S = 600

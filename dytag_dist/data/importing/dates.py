@@ -35,7 +35,7 @@ _CLOCK_GROUPS = [
     "after",
 ]
 
-Readings = tuple[date | None, date | None]  # day first, month first
+TeacherVectors = tuple[date | None, date | None]  # day first, month first
 
 
 def read_dates(
@@ -110,7 +110,7 @@ def _split_clock(staged: Staged) -> None:
     staged.refuse("time", "seconds IS NULL", UNREADABLE, rows="clocks")
 
 
-def _read_days(staged: Staged) -> dict[str, tuple[int, Readings]]:
+def _read_days(staged: Staged) -> dict[str, tuple[int, TeacherVectors]]:
     """Each distinct day, in order, with its first row."""
     readings = {}
     days = staged.space.table("SELECT day, min(row) AS row FROM clocks GROUP BY day ORDER BY row")
@@ -123,7 +123,7 @@ def _read_days(staged: Staged) -> dict[str, tuple[int, Readings]]:
 
 
 def _settle_order(
-    staged: Staged, readings: dict[str, tuple[int, Readings]], usual: bool | None
+    staged: Staged, readings: dict[str, tuple[int, TeacherVectors]], usual: bool | None
 ) -> bool | None:
     for _, (day_first, month_first) in readings.values():
         if not (day_first and month_first):
@@ -136,7 +136,7 @@ def _settle_order(
 
 
 def _refuse_a_leading_year(
-    staged: Staged, readings: dict[str, tuple[int, Readings]], days: dict[str, date | None]
+    staged: Staged, readings: dict[str, tuple[int, TeacherVectors]], days: dict[str, date | None]
 ) -> None:
     """Read with its year last, a month of 24/01/05, 24/01/06, ... would scatter over thirty years."""
     short = {text: found for text in days if (found := re.fullmatch(_SHORT_DATE, text))}
@@ -153,7 +153,7 @@ def _span(days: list[date | None]) -> int:
     return max(numbers) - min(numbers)
 
 
-def _readings(text: str) -> Readings:
+def _readings(text: str) -> TeacherVectors:
     bare = re.sub(rf"{_WEEKDAY}|(?<=\d)(st|nd|rd|th)\b|\b(at|of)\b", " ", text)
     if not re.fullmatch(r"[a-z0-9\s,./-]+", bare):
         return None, None

@@ -1,0 +1,47 @@
+"""Training, tuning and comparing from Python, with settings in any of their forms."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from dytag_dist.config import Config, load_config, with_changes
+
+if TYPE_CHECKING:
+    from dytag_dist.api.inference import Run
+    from dytag_dist.experiments.comparing.results import Results
+
+Settings: TypeAlias = Config | Mapping[str, Any] | str | Path
+
+
+def make_config(settings: Settings, changes: Mapping[str, Any] | None = None) -> Config:
+    """A checked config from a YAML file, or from a mapping with dotted or nested keys, and then `changes`."""
+    if isinstance(settings, Mapping):
+        settings = with_changes(Config(), settings)
+    config = settings if isinstance(settings, Config) else load_config(str(settings))
+    return with_changes(config, changes or {})
+
+
+def train(settings: Settings, changes: Mapping[str, Any] | None = None) -> "Run":
+    """Trains a model, or resumes its run. The arguments are those of `make_config`."""
+    from dytag_dist.api import inference, training
+
+    config = make_config(settings, changes)
+    here = {"cache": config.cache.model_dump(), "cluster.device": config.cluster.local_device}
+    return inference.Run(training.train(config)["run"], here)
+
+
+def tune(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Runs or resumes a study. Returns its folder as `study`, and the winner's `params` and `metrics`."""
+    from dytag_dist.api import tuning
+
+    return tuning.tune(make_config(settings, changes))
+
+
+def compare(settings: Settings, changes: Mapping[str, Any] | None = None) -> "Results":
+    """Runs or resumes a comparison, and writes its tables. Returns each run's figures as `cells`.
+
+    A run that fails raises nothing: it is listed in `failed`, with its `error`.
+    """
+    from dytag_dist.api import comparing
+
+    return comparing.compare(make_config(settings, changes))

@@ -1,0 +1,1 @@
+"""The worker group, its collectives, and its line to whoever started it."""

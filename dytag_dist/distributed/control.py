@@ -1,0 +1,14 @@
+"""The line between a running job and whoever started it."""
+
+from typing import Any
+
+
+class Control:
+    """This one hears nothing and never interrupts."""
+
+    def emit(self, message: dict[str, Any]) -> None:
+        """Progress from rank 0: `kind` is "progress" (stage, done, total, note) or "validation"."""
+
+    def should_stop(self) -> bool:
+        """DistinctQueries at every step. If true on any worker, the job checkpoints and raises `Preempted`."""
+        return False

@@ -1,0 +1,1 @@
+"""Tuning, comparing, reporting and tracking."""

@@ -1,0 +1,144 @@
+"""The report of a run, finished or not."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from dytag_dist.config import Config, to_yaml
+from dytag_dist.experiments.reporting.charts import COLORS, Chart, legend, look, panels, whole_ticks
+from dytag_dist.experiments.reporting.comparison_tables import metric_title
+from dytag_dist.experiments.reporting.page import Page, Section
+from dytag_dist.experiments.reporting.run_figures import figure_rows, waiver_notes
+from dytag_dist.experiments.reporting.tables import Table
+from dytag_dist.models.registry import model_class
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.storage import Location
+
+_MOST_POINTS = 400
+_NOT_PENALTIES = ("step", "epoch", "loss", "grad_norm")
+Entries = list[dict[str, Any]]
+
+
+def run_page(run: RunFolder, inside: Section) -> Page:
+    config, metrics = run.config(), run.metrics()
+    warnings = waiver_notes(metrics) if metrics else ["This run has not finished."]
+    sections = [Section("Results", figure_tables(metrics or {})), *training_sections(run), inside]
+    facts = setting_facts(config) | (_cost_facts(metrics) if metrics else {})
+    name = f"{facts.pop('Model')} on {facts.pop('Dataset')}"
+    return Page("Run", name, {"Folder": run.location.name, **facts}, warnings, sections, to_yaml(config))
+
+
+def setting_facts(config: Config) -> dict[str, str]:
+    return {
+        "Model": config.model.name,
+        "Dataset": Location(config.data.path).name,
+        "Task": config.task.name.replace("_", " "),
+        "Protocol": config.protocol,
+    }
+
+
+def figure_tables(metrics: dict[str, Any]) -> list[Table]:
+    names, rows = figure_rows(metrics)
+    if not rows:
+        return []
+    notes = [f"With the weights of step {metrics['best_step']:,}."]
+    if "negatives" in metrics:
+        notes[0] += f" AP, AUC and accuracy are against {metrics['negatives']} negatives."
+    if "candidates" in metrics:
+        notes[0] += f" Ranks are against {metrics['candidates']:,} false destinations."
+    header = ["Period", "Events", *(metric_title(name).replace("events", "count") for name in names)]
+    return [Table("Results", header, rows, notes=notes, text_columns=2)]
+
+
+def training_sections(run: RunFolder) -> list[Section]:
+    config, steps, validations = run.config(), run.steps(), run.validations()
+    if not steps:
+        return []
+    metric = str(config.eval.metric)
+    caption = "Training loss and gradient norm, with means over neighbouring steps."
+    if validations:
+        caption += " The dotted line marks the best validation."
+    curves = Chart("learning-curves", caption, partial(_draw_curves, steps, validations, metric))
+    sections = [Section("Learning", charts=[curves])]
+    if validations and (terms := [name for name in steps[0] if name not in _NOT_PENALTIES]):
+        name = model_class(config.model.name).penalty_name
+        part = metric.partition(".")[0]
+        metric = f"{part}.auc" if "auc" in validations[0]["metrics"][part] else metric
+        caption = f"The {name} as it enters the training loss, averaged between validations."
+        draw = partial(_draw_penalties, name, penalty_means(steps, validations, terms), validations, metric)
+        sections.append(Section(name.capitalize(), charts=[Chart("penalties", caption, draw)]))
+    return sections
+
+
+def penalty_means(steps: Entries, validations: Entries, terms: list[str]) -> dict[str, np.ndarray]:
+    """For each validation, over the steps since the one before."""
+    period = np.searchsorted([entry["step"] for entry in validations], [step["step"] for step in steps])
+    count = len(validations)
+    sizes = np.bincount(period, minlength=count)[:count]
+    sums = {term: np.bincount(period, [step[term] for step in steps], count)[:count] for term in terms}
+    return {term: total / np.where(sizes, sizes, np.nan) for term, total in sums.items()}
+
+
+def _draw_curves(steps: Entries, validations: Entries, metric: str, figure: Figure) -> None:
+    series = {"Training loss": "loss", "Gradient norm": "grad_norm"}
+    measure = metric.partition(".")[2]
+    grid = panels(figure, [*series, *[f"Validation {metric_title(measure)}"] * bool(validations)])
+    numbers = np.array([step["step"] for step in steps])
+    for axes, key in zip(grid, series.values(), strict=False):
+        values = np.array([step[key] for step in steps])
+        for points, alpha in ((_MOST_POINTS, 0.25), (min(60, -(-len(steps) // 4)), 1)):
+            x, y = _binned(numbers, points), _binned(values, points)
+            axes.plot(x, y, color=COLORS[0], alpha=alpha, marker="o" if len(x) == 1 else "")
+        axes.set_xlabel("step")
+    if not validations:
+        return
+    epochs = [entry["epoch"] for entry in validations]
+    for number, (part, figures) in enumerate(validations[0]["metrics"].items()):
+        if measure in figures:
+            grid[2].plot(epochs, _curve(validations, f"{part}.{measure}"), label=part, **look(number))
+    grid[2].axvline(max(validations, key=lambda entry: entry["value"])["epoch"], color="black", ls=":", lw=1)
+    grid[2].set_xlabel("epoch")
+    whole_ticks(grid[2].xaxis)
+    grid[2].legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _draw_penalties(
+    name: str, means: dict[str, np.ndarray], validations: Entries, metric: str, figure: Figure
+) -> None:
+    title = f"validation {metric_title(metric)}"
+    over_time, against = panels(figure, ["By epoch", "One against the other"])
+    epochs, curve = [entry["epoch"] for entry in validations], _curve(validations, metric)
+    total = np.sum(list(means.values()), axis=0)
+    lines = {name: over_time.plot(epochs, total, **look(1))[0]}
+    for number, (term, values) in enumerate(means.items() if len(means) > 1 else (), 2):
+        lines[f"its {term} term"] = over_time.plot(epochs, values, color=look(number)["color"], ls="--")[0]
+    over_time.set(xlabel="epoch", ylabel=name)
+    whole_ticks(over_time.xaxis)
+    right = over_time.twinx()
+    lines[title] = right.plot(epochs, curve, **look(0))[0]
+    right.tick_params(labelcolor=COLORS[0])
+    right.grid(visible=False)
+    right.spines.right.set_visible(True)
+    whole_ticks(figure.colorbar(against.scatter(total, curve, c=epochs), label="epoch").ax.yaxis)
+    against.set(xlabel=name, ylabel=title)
+    legend(figure, dict(lines))
+
+
+def _curve(validations: Entries, metric: str) -> list[float]:
+    part, _, measure = metric.partition(".")
+    return [entry["metrics"][part].get(measure, np.nan) for entry in validations]
+
+
+def _binned(values: np.ndarray, points: int) -> list[float]:
+    return [part.mean() for part in np.array_split(values, min(points, len(values)))]
+
+
+def _cost_facts(metrics: dict[str, Any]) -> dict[str, str]:
+    return {
+        "Workers": f"{metrics['workers']} × {metrics['device']}",
+        "Steps": f"{metrics['steps']:,}",
+        "Training time": f"{metrics['train_seconds']:,.1f} s",
+        "Events a second": f"{metrics['train_events_per_second']:,.0f}",
+    }

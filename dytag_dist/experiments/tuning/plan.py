@@ -1,0 +1,182 @@
+"""From the user's config to the study's, and from that to each trial's and the winner's."""
+
+import logging
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from dytag_dist.config import Config, with_changes
+from dytag_dist.config.base import dotted, matches
+from dytag_dist.config.tune import MAX_TRIALS, Range, TuneConfig
+from dytag_dist.data.dataset import Dataset
+from dytag_dist.errors import ConfigError, RunError
+from dytag_dist.experiments.tuning.folder import StudyFolder, leader
+from dytag_dist.experiments.tuning.space import Point, Space
+from dytag_dist.models.registry import model_class, model_settings
+from dytag_dist.runs.resolving import name_unread_settings, resolve
+from dytag_dist.runs.stored import PLACE_KEYS, differences, with_stored_choices
+from dytag_dist.storage import Location
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_TRIALS = 24
+LONGEST_INTERVAL = 500  # steps between validations, unless the user chooses
+FEWEST_VALIDATIONS = 4
+_MEASURE_KEYS = ("task.*", "protocol", "split.*", "eval.*", "data.version")
+_LIMIT_KEYS = ("tune.trials", "tune.minutes", "tune.gpus", "tune.parallel")
+_RESUME_KEYS = (*(key for key in PLACE_KEYS if key != "tune.*"), *_LIMIT_KEYS)
+_POINTS_CHECKED = 50
+
+
+class Plan:
+    """A checked study. One that exists keeps its version of the dataset."""
+
+    def __init__(self, given: Config) -> None:
+        if not given.eval.enabled:
+            raise ConfigError("a study selects by validation, so it cannot have eval.enabled=false")
+        name = given.model.name.rpartition(":")[2]
+        self.folder = StudyFolder(given.run.dir or f"runs/{Location(given.data.path).name}-{name}-study")
+        stored = self.folder.config() if self.has_begun() else None
+        settings = given.tune if given.tune.dimensions else _with_default_space(given, stored)
+        self.space = Space(settings)
+        self._check_space(given)
+        given = with_stored_choices(given, stored) if stored else given
+        self.config = self._resolved(given, settings.model_copy(update={"trials": self._trial_count()}))
+        self.dataset = Dataset.open(self.config.data.path, self.config.data.version)
+        self._manifest = self.dataset.manifest
+        self.fingerprint = self._manifest.fingerprint
+        self._interval = self._choose_interval()
+
+    def has_begun(self) -> bool:
+        """Until a trial has a figure, a study has nothing to lose, and any config may take its folder."""
+        if not self.folder.exists():
+            return False
+        trials = self.folder.trials()
+        if leader(trials) or any(trial.curve and trial.state == "unfinished" for trial in trials):
+            return True
+        if self.folder.best_run.names():
+            raise RunError(
+                f"{self.folder.journal_file} has lost the trials behind {self.folder.best_run}; "
+                "restore it, or choose another run.dir"
+            )
+        return False
+
+    def require_resumable(self) -> None:
+        changed = differences(self.folder.config(), self.config, _RESUME_KEYS)
+        if (tried := len(self.folder.trials())) > (self.config.tune.trials or 0):
+            changed.append(f"tune.trials is {self.config.tune.trials}, and it has tried {tried}")
+        if self.folder.marker()["fingerprint"] != self.fingerprint:
+            changed.append(f"{self.config.data.path} is other data")
+        if changed:
+            raise RunError(
+                f"{self.folder.location} holds a study with other settings ({', '.join(changed)}); "
+                "choose another run.dir"
+            )
+
+    def winner(self, point: Point) -> Config:
+        return self._run(point, self.folder.best_run)
+
+    def trial(self, point: Point, number: int) -> Config:
+        return self._shortened(self._run(point, self.folder.trial_run(number).location))
+
+    def encodings(self) -> Iterator[Config]:
+        """A config for each way in which some trial turns text into vectors."""
+        choices = {
+            key: self.space.values(key) or () for key in self.space.distributions if key.startswith("data.")
+        }
+        for values in product(*choices.values()):
+            yield with_changes(self.config, dict(zip(choices, values, strict=True)))
+
+    def _run(self, point: Point, folder: Location) -> Config:
+        plain = self.config.model_copy(update={"tune": TuneConfig()})
+        return resolve(with_changes(plain, {**point, "run.dir": folder.url})).config
+
+    def _shortened(self, full: Config) -> Config:
+        """On a small dataset little changes, and the winner's trial is also its full training."""
+        tune, events = self.config.tune, self._manifest.events
+        changes: dict[str, Any] = {
+            "train.max_steps": min(tune.max_steps, full.train.max_steps or tune.max_steps),
+            "train.keep_checkpoints": 1,
+            "eval.test": False,
+        }
+        if self._interval != full.eval.every_steps:  # the user's patience counts other validations
+            changes |= {"eval.every_steps": self._interval, "train.patience": tune.max_steps}
+        if events * (full.split.validation - full.split.train) > tune.max_events:
+            changes["eval.max_events"] = min(tune.max_events, full.eval.max_events or events)
+        return with_changes(full, changes)
+
+    def _choose_interval(self) -> int | None:
+        """Steps between a trial's validations, the same for all. None is once an epoch."""
+        config, train = self.config, self.config.train
+        max_steps = min(config.tune.max_steps, train.max_steps or config.tune.max_steps)
+        if every := config.tune.every_steps or config.eval.every_steps:
+            if every > max_steps:
+                raise ConfigError(
+                    f"a trial of {max_steps} steps would never validate; set a lower tune.every_steps"
+                )
+            return every
+        events = self._manifest.events * config.split.train * (1 - train.start_fraction)
+        epoch = math.ceil(events / train.batch_size / train.groups)
+        length = min(max_steps, train.epochs * epoch)
+        if epoch <= LONGEST_INTERVAL and length >= FEWEST_VALIDATIONS * epoch:
+            return None
+        return max(1, min(LONGEST_INTERVAL, length // FEWEST_VALIDATIONS))
+
+    def _resolved(self, given: Config, settings: TuneConfig) -> Config:
+        config = resolve(with_changes(given, {"run.dir": (self.folder.trial_runs / "none").url})).config
+        kept: dict[str, Any] = {"tune": settings}
+        if "data.encoder" in self.space.distributions:  # each has a pooling and a prefix of its own
+            kept["data"] = config.data.model_copy(update=given.data.model_dump(include={"pooling", "prefix"}))
+        if "model.name" in self.space.distributions:  # each model has defaults of its own
+            kept |= {"model": given.model, "train": given.train}
+        return with_changes(config.model_copy(update=kept), {"run.dir": self.folder.location.url})
+
+    def _trial_count(self) -> int:
+        settings, size = self.space.settings, self.space.size
+        if settings.sampler == "grid" and size > MAX_TRIALS:
+            raise ConfigError(
+                f"a grid has at most {MAX_TRIALS:,} points; in tune.space give lists, or ranges with a step"
+            )
+        return int(min(size, settings.trials or (size if settings.sampler == "grid" else DEFAULT_TRIALS)))
+
+    def _check_space(self, given: Config) -> None:
+        """Some points may be invalid, and fail as trials. If all are, there is a slip."""
+        for key, dimension in self.space.settings.dimensions.items():
+            if matches(key, _MEASURE_KEYS):
+                raise ConfigError(f"tune.space: {key} changes what is measured, so trials would not compare")
+            if matches(key, PLACE_KEYS):
+                raise ConfigError(f"tune.space: {key} says where trials run, and is the same for all")
+            if key.startswith("data.") and isinstance(dimension, Range):
+                raise ConfigError(f"tune.space: each value of {key} encodes the text anew, so give a list")
+        valid, problems = [], []
+        for point in self.space.random_points(_POINTS_CHECKED):
+            try:
+                model_settings((config := with_changes(given, point)).model)
+                valid.append(config)
+            except ConfigError as problem:
+                problems.append(problem)
+        if not valid:
+            raise ConfigError(f"tune.space: {problems[0]}")
+        name_unread_settings(valid, self.space.distributions)
+
+
+def _with_default_space(given: Config, stored: Config | None) -> TuneConfig:
+    """The model's space, less the keys that the user has set. A study that has begun keeps its own."""
+    if stored:
+        return given.tune.model_copy(update={"space": stored.tune.space})
+    default, chosen = (
+        model_class(given.model.name).search_space,
+        dict(dotted(given.model_dump(exclude_unset=True))),
+    )
+    unread = model_settings(given.model).unread()
+    default = {key: values for key, values in default.items() if key not in unread}
+    fixed = [key for key in default if chosen.get(key) is not None]
+    if len(fixed) == len(default):
+        raise ConfigError(
+            f"nothing is left to search in the model's default space ({', '.join(default) or 'empty'}); "
+            "give a space, as in tune.space.model.dim=[64,128]"
+        )
+    if fixed:
+        logger.info("not searched, since the config sets them: %s", ", ".join(fixed))
+    return given.tune.model_copy(update={"space": {key: default[key] for key in default if key not in fixed}})

@@ -1,0 +1,64 @@
+"""The link-prediction run whose weights node classification freezes."""
+
+from typing import Any
+
+from dytag_dist.config import Config, with_changes
+from dytag_dist.config.training import EvalConfig, TaskConfig
+from dytag_dist.distributed.control import Control
+from dytag_dist.errors import ConfigError, RunError
+from dytag_dist.models.registry import model_class
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.storage import Location
+
+INHERITED = ("data", "model", "split", "protocol")
+
+
+def finished_encoder(url: str) -> tuple[Config, int]:
+    """A named run's config, and the step of its best weights."""
+    run = RunFolder(url)
+    config, metrics = run.config(), run.metrics()
+    if config.task != TaskConfig():
+        raise ConfigError(f"task.encoder_run must be a link-prediction run, and {url} is {config.task.name}")
+    if metrics is None:
+        raise RunError(f"task.encoder_run names {url}, which is unfinished; resume it with `dytag train`")
+    return config, metrics["best_step"]
+
+
+def inherit(config: Config, encoder: Config) -> Config:
+    """`config` with the encoder's settings wherever it gives none."""
+    settings = {name: value for name, value in encoder.model_dump().items() if name in INHERITED}
+    if settings["model"].get("window", 0) is None:  # or a change of batch size would change the memory
+        settings["model"]["window"] = encoder.train.batch_size
+    settings["train"] = encoder.train.model_dump(include={"batch_size", "time_scale"})
+    base = with_changes(Config(), settings)
+    given = config.model_dump(exclude_unset=True, exclude_none=True)
+    return with_changes(
+        with_changes(base, given), {"task.encoder_run": Location(str(config.task.encoder_run)).url}
+    )
+
+
+def own_encoder(config: Config) -> Config:
+    """The run that a resolved config trains first, where it names none."""
+    task = config.task
+    plain = config.model_copy(update={"task": TaskConfig(), "eval": EvalConfig()})
+    changes = {
+        "train.epochs": task.encoder_epochs or config.train.epochs,
+        "train.lr": task.encoder_lr or model_class(config.model.name).learning_rate,
+        "eval": config.eval.model_dump() | {"metric": "transductive.ap"},
+        "run.dir": f"{config.run.dir}/encoder",
+    }
+    return with_changes(plain, changes)
+
+
+class EncoderControl(Control):
+    """Passes on progress, but not validations: they would be taken for the classifier's."""
+
+    def __init__(self, control: Control) -> None:
+        self.control = control
+
+    def emit(self, message: dict[str, Any]) -> None:
+        if message["kind"] == "progress":
+            self.control.emit(message | {"stage": f"encoder {message['stage']}"})
+
+    def should_stop(self) -> bool:
+        return self.control.should_stop()

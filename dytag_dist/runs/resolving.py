@@ -1,0 +1,144 @@
+"""Filling in a config's defaults, given its dataset and the run that it would continue."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dytag_dist.config import Config, with_changes
+from dytag_dist.data.dataset import Dataset
+from dytag_dist.data.inputs import SCALER_SHARE, scaler_rows
+from dytag_dist.data.loading import open_data
+from dytag_dist.errors import ConfigError
+from dytag_dist.models.registry import model_class, model_settings
+from dytag_dist.runs.encoder_run import INHERITED, finished_encoder, inherit
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.runs.stored import PLACE_KEYS, StoredRun, differences, with_stored_choices
+from dytag_dist.runs.warm_start import with_origin
+from dytag_dist.storage import Location
+from dytag_dist.tasks.registry import TASKS
+from dytag_dist.tasks.slices import SLICES
+
+logger = logging.getLogger(__name__)
+
+_EVALUATE_KEYS = (*PLACE_KEYS, "eval.*")
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    config: Config  # with nothing left to choose
+    dataset: Dataset
+    folder: RunFolder
+    stored: StoredRun | None
+
+    def result(self) -> dict[str, Any] | None:
+        """The metrics, if nothing is left to do. Refuses a folder that holds another run."""
+        return self.stored.result_for(self.config, self.dataset) if self.stored else None
+
+
+def resolve(config: Config) -> ResolvedRun:
+    stored = StoredRun.read(RunFolder(config.run.dir)) if config.run.dir else None
+    if config.train.init_from:
+        config = with_origin(config, stored.config if stored else None)
+    if config.task.encoder_run and TASKS[config.task.name].has_frozen_encoder:
+        # A run that has begun no longer needs that one.
+        config = inherit(config, stored.config) if stored else _with_encoder_settings(config)
+    settings, model, task = (
+        model_settings(config.model),
+        model_class(config.model.name),
+        TASKS[config.task.name],
+    )
+    settings.check(config)
+    if config.cluster.workers % config.train.groups:
+        raise ConfigError(f"cluster.workers must be a multiple of train.groups ({config.train.groups})")
+    folder = RunFolder(config.run.dir or _default_folder(config))
+    if stored := stored if config.run.dir else StoredRun.read(folder):
+        config = with_stored_choices(config, stored.config)
+    data, dataset, _ = open_data(config.data)
+    withheld, shuffle = config.split.withheld_nodes, config.train.shuffle
+    config = with_changes(
+        config,
+        {
+            "data": data.model_dump(),
+            "model": settings.model_dump(),
+            "split.withheld_nodes": 0.1 * (config.protocol == "published") if withheld is None else withheld,
+            "train.lr": config.train.lr or task.learning_rate or model.learning_rate,
+            "train.shuffle": model.shuffles if shuffle is None else shuffle,
+            "train.precision": config.train.precision or model.precision,
+            "eval.metric": _metric(config),
+            "run.dir": folder.location.url,
+        },
+    )
+    task.check(config, dataset.manifest)
+    _check_feature_scaling(config, dataset)
+    return ResolvedRun(config, dataset, folder, stored)
+
+
+def for_evaluation(run: RunFolder, changes: Mapping[str, Any]) -> Config:
+    """A run's config on one local worker, with changes to where and how it is evaluated."""
+    stored = run.config()
+    here = stored.model_copy(
+        update={name: getattr(Config(), name) for name in ("cluster", "memory", "cache")}
+    )
+    config = with_changes(here, {**changes, "run.dir": run.location.url})
+    if changed := differences(stored, config, _EVALUATE_KEYS):
+        raise ConfigError(f"training has fixed these settings: {', '.join(changed)}")
+    model_settings(config.model).check(config)
+    data, dataset, _ = open_data(config.data)
+    config = with_changes(config, {"data": data.model_dump(), "eval.metric": _metric(config)})
+    TASKS[config.task.name].check(config, dataset.manifest)
+    return config
+
+
+def name_unread_settings(configs: Iterable[Config], searched: Iterable[str] = ()) -> None:
+    """Warns of keys that are changed or searched, though none of these runs reads them."""
+    changed, read, names = set(searched), set(), set()
+    for config in configs:
+        settings = model_settings(config.model)
+        changed |= {f"model.{key}" for key in settings.model_dump(exclude_defaults=True)}
+        read |= {f"model.{key}" for key in settings.model_dump()} - set(settings.unread())
+        names.add(config.model.name)
+    if unread := sorted(key for key in changed - read if key.startswith("model.") and key != "model.name"):
+        logger.warning(
+            "no effect on %s with these settings: %s", " or ".join(sorted(names)), ", ".join(unread)
+        )
+
+
+def full_metric(key: str, metric: str | None, task: str) -> str:
+    """As `slice.measure`. `key` is the setting that names it."""
+    measures = TASKS[task].measures
+    part, _, measure = (metric or measures[0]).rpartition(".")
+    if measure not in measures or (part and part not in SLICES):
+        raise ConfigError(
+            f"{key}: {metric!r} is unknown; use one of {', '.join(measures)}, "
+            f"alone or after a slice ({', '.join(SLICES)}) and a dot"
+        )
+    return f"{part or SLICES[0]}.{measure}"
+
+
+def _default_folder(config: Config) -> str:
+    task = "" if config.task.name == Config().task.name else f"-{config.task.name}"
+    return f"runs/{Location(config.data.path).name}-{config.model.name.rpartition(':')[2]}{task}"
+
+
+def _with_encoder_settings(config: Config) -> Config:
+    encoder = finished_encoder(str(config.task.encoder_run))[0]
+    fixed, config = inherit(Config(task=config.task), encoder), inherit(config, encoder)
+    if changed := [text for text in differences(fixed, config, PLACE_KEYS) if text.startswith(INHERITED)]:
+        raise ConfigError(f"task.encoder_run has fixed these settings: {', '.join(changed)}")
+    return config
+
+
+def _metric(config: Config) -> str:
+    return full_metric("eval.metric", config.eval.metric, config.task.name)
+
+
+def _check_feature_scaling(config: Config, dataset: Dataset) -> None:
+    """Event features are scaled by statistics of the first events, which must all be training events."""
+    if config.split.train < SCALER_SHARE and dataset.manifest.event_feature_width:
+        rows, events = scaler_rows(Dataset.open(dataset.location, 1), "events"), dataset.manifest.events
+        if rows > 1 + int(config.split.train * (events - 1)):
+            raise ConfigError(
+                f"split.train={config.split.train:g} would leak later periods: numeric features are "
+                f"scaled by statistics of the first {rows:,} of {events:,} events; raise it to cover those"
+            )

@@ -1,0 +1,128 @@
+"""Writing checkpoints in the background. Training waits only while its state is copied."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from dytag_dist.errors import DytagError, Preempted
+from dytag_dist.runs.checkpoints import Checkpoint, Checkpoints, File, folder_name
+from dytag_dist.runs.guarded import GuardedLocation
+from dytag_dist.runs.progress import Progress
+from dytag_dist.runs.run_folder import RECORDS
+from dytag_dist.store.memory import NodeMemory, Part
+from dytag_dist.training.strategies import Strategy
+from dytag_dist.training.workspace import Workspace
+
+
+class Saver:
+    """Leaving it as a context manager waits for the writes."""
+
+    def __init__(self, workspace: Workspace, checkpoints: Checkpoints, subgroup: int) -> None:
+        self.workspace, self.checkpoints, self.subgroup = workspace, checkpoints, subgroup
+        self.group = workspace.subgroup.side_channel()
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: list[Future[None]] = []
+        self._last_save: list[Future[None]] = []
+        self._record_files: list[File] = []  # this worker's, since memory was last reset
+        self._records_saved = 0  # up to this event
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            if error is None or isinstance(error, Preempted):
+                self.wait()
+            elif isinstance(error, Exception):  # a checkpoint from before the failure is still good
+                with suppress(Exception):
+                    self.wait()
+        finally:
+            if self._pending and isinstance(self.checkpoints.root, GuardedLocation):
+                self.checkpoints.root.guard.max_outage = 0  # Ctrl-C must not wait for a store
+            self._thread.shutdown(cancel_futures=True)
+
+    def continue_from(self, checkpoint: Checkpoint, memory: NodeMemory) -> None:
+        self._records_saved = memory.recorded.stop
+        self._record_files = checkpoint.manifest["groups"][self.subgroup]["records"][
+            memory.group.rank :: memory.group.size
+        ]
+
+    def forget_records(self) -> None:
+        self._record_files, self._records_saved = [], 0
+
+    def save(self, strategy: Strategy, memory: NodeMemory | None, progress: Progress) -> None:
+        """A collective."""
+        for previous in self._last_save:  # or copies of the state could pile up
+            previous.result()
+        shared = {"weights": strategy.weights(), "optimizer": strategy.optimizer_state()}
+        nodes = memory.snapshot() if memory else []
+        records = list(memory.records_since(self._records_saved)) if memory else []
+        self._records_saved = memory.recorded.stop if memory else 0
+        workspace, record_files = self.workspace, self._record_files
+        about = {
+            "fingerprint": workspace.graph.fingerprint,
+            "counts": {"events": workspace.graph.events, "nodes": workspace.graph.nodes},
+            "shape": asdict(workspace.shape),
+            "progress": asdict(progress),
+        }
+        self.later(lambda: self._write(about, shared, nodes, records, record_files))
+        self._last_save = self._pending[-1:]
+
+    def later(self, write: Callable[[], None]) -> None:
+        """Writes run in order, and none runs after one has failed."""
+        before = self._pending[-1:]
+
+        def in_turn() -> None:
+            for future in before:
+                future.result()
+            before.clear()
+            write()
+
+        self._pending.append(self._thread.submit(in_turn))
+
+    def check(self) -> None:
+        """Raises if a write has failed."""
+        while self._pending and self._pending[0].done():
+            self._pending[0].result()
+            self._pending.pop(0)  # a failed write stays, and so bars the later ones
+
+    def wait(self) -> None:
+        while self._pending:
+            self._pending[0].result()
+            self._pending.pop(0)
+
+    def _write(
+        self,
+        about: dict[str, Any],
+        shared: dict[str, Part],
+        nodes: list[Part],
+        records: list[Callable[[], Part]],
+        record_files: list[File],
+    ) -> None:
+        rank, step, write = self.group.rank, about["progress"]["step"], self.checkpoints.write_tensors
+        folder, node_files, failure = folder_name(step), [], None
+        try:
+            for name, tensors in shared.items() if rank == 0 else ():
+                about[name] = write(f"{folder}/{name}.safetensors", tensors)
+            while nodes:  # each part is freed once written
+                node_files.append(write(f"{folder}/nodes-{rank}-{len(nodes)}.safetensors", nodes.pop()))
+            for number, read in enumerate(records):
+                record_files.append(write(f"{RECORDS}/{folder}-{rank}-{number}.safetensors", read()))
+        except DytagError as error:  # the others wait for this worker's report
+            failure = error
+        groups: list[dict[str, list[File]]] = [
+            {"nodes": [], "records": []} for _ in range(self.workspace.config.train.groups)
+        ]
+        for subgroup, their_nodes, their_records, their_failure in self.group.gather(
+            (self.subgroup, node_files, record_files, failure)
+        ):
+            if their_failure:
+                raise their_failure
+            groups[subgroup]["nodes"] += their_nodes
+            groups[subgroup]["records"] += their_records
+        if rank == 0:
+            self.checkpoints.commit(step, about | {"groups": groups})
+            self.checkpoints.prune(self.workspace.config.train.keep_checkpoints, step)
+        self.group.gather(None)  # nobody begins the next checkpoint, or reads this one, before that is done

@@ -1,0 +1,72 @@
+"""`train.init_from`: a new run that begins with another run's best weights, and keeps its time scale."""
+
+from torch import nn
+
+from dytag_dist.config import Config, with_changes
+from dytag_dist.data.loading import pin_data
+from dytag_dist.errors import ConfigError, RunError
+from dytag_dist.models.base import ModelShape
+from dytag_dist.runs.checkpoints import Checkpoint, best_step, open_checkpoint
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.storage import Location
+from dytag_dist.tasks.registry import TASKS
+
+
+def with_origin(config: Config, begun: Config | None) -> Config:
+    """`config` with its origin's settings wherever it gives none.
+
+    `begun` is the stored config of the run that it would resume, which no longer needs its origin.
+    """
+    url = Location(str(config.train.init_from)).url
+    if begun and begun.train.init_from == url:
+        origin, scale = begun, begun.train.time_scale
+    else:
+        origin, time = RunFolder(url).config(), _best(url).shape.time
+        scale = (time.unit, time.span)
+    inherited = {
+        "data": origin.data.model_dump(exclude={"version"}),
+        "task.name": origin.task.name,
+        "model": origin.model.model_dump(),
+        "train.time_scale": scale,
+    }
+    config = with_changes(
+        with_changes(Config(), inherited), config.model_dump(exclude_unset=True, exclude_none=True)
+    )
+    if TASKS[config.task.name].has_frozen_encoder:
+        raise ConfigError(f"{config.task.name} starts from task.encoder_run, not from train.init_from")
+    fixed: dict[str, tuple[str, str | None]] = {
+        "model.name": (origin.model.name, config.model.name),
+        "task.name": (origin.task.name, config.task.name),
+    }
+    if origin.data.encoder:
+        fixed["data.encoder"] = (origin.data.encoder, pin_data(config.data).encoder)
+    for key, (theirs, ours) in fixed.items():
+        if theirs != ours:
+            raise ConfigError(
+                f"train.init_from names a run with {key}={theirs}, whose weights do not suit {ours}"
+            )
+    return with_changes(config, {"train.init_from": url})
+
+
+def load_origin(model: nn.Module, shape: ModelShape, url: str) -> None:
+    """Rows for the classes and nodes that an append has added keep their initial values."""
+    checkpoint, weights = _best(url), model.state_dict()
+    theirs, then = checkpoint.weights(), checkpoint.shape
+    may_grow = {(then.outputs, shape.outputs), (then.nodes, shape.nodes)}
+    for name in sorted(theirs.keys() | weights.keys()):
+        old, new = (tuple(side[name].shape) if name in side else None for side in (theirs, weights))
+        if old == new:
+            weights[name] = theirs[name]
+        elif old and new and old[1:] == new[1:] and old[0] < new[0] and (old[0], new[0]) in may_grow:
+            weights[name][: old[0]] = theirs[name]
+        else:
+            raise RunError(
+                f"the weights of {url} do not fit ({name} is {old or 'absent'} there, "
+                f"{new or 'absent'} here); train.init_from needs the same model sizes and input widths"
+            )
+    model.load_state_dict(weights)
+
+
+def _best(url: str) -> Checkpoint:
+    run = RunFolder(url)
+    return open_checkpoint(run, best_step(run))

@@ -1,0 +1,1 @@
+"""What a job will hold in memory, and where it goes."""

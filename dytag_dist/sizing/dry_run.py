@@ -1,0 +1,81 @@
+"""A workspace that has a dataset's shapes and history but none of its vectors: enough to size a run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+from dytag_dist.config import Config
+from dytag_dist.config.data import CacheConfig
+from dytag_dist.data.arrays import Features, GraphArrays
+from dytag_dist.data.cache import MachineCache
+from dytag_dist.data.dataset import Dataset
+from dytag_dist.data.loading import feature_shapes, open_data
+from dytag_dist.distributed.group import WorkerGroup
+from dytag_dist.sizing.requirements import Requirements
+from dytag_dist.training.workspace import Workspace
+
+MOST_EVENTS = 10_000_000  # of a longer stream, the last ones stand for all
+
+
+class Outline(Workspace):
+    """Builds its index in `scratch`, and leaves the machine's cache alone."""
+
+    def __init__(self, config: Config, scratch: Path) -> None:
+        self.dataset, self._scratch = open_data(config.data)[1], scratch
+        super().__init__(config, WorkerGroup(torch.device("cpu")), training=True)
+
+    def needs(self) -> Requirements:
+        required, manifest = Requirements.of(self, training=True), self.dataset.manifest
+        ratio = manifest.events / required.events
+        # Unless `max_steps` cuts it short, a pass over the whole stream is that much longer.
+        trained = int(ratio * required.trained_events)
+        if (limit := self.config.train.max_steps) and ratio > 1:
+            trained = min(trained, limit * required.training.batch * self.config.train.groups)
+        return replace(
+            required,
+            nodes=manifest.nodes,
+            events=manifest.events,
+            trained_events=trained,
+            scored_events=int(ratio * required.scored_events),
+        )
+
+    def _open(self) -> tuple[MachineCache, GraphArrays]:
+        manifest, events = self.dataset.manifest, _last_events(self.dataset)
+        nodes, count = manifest.nodes, len(events["src"])
+        if count < manifest.events:
+            distinct, ends = np.unique([events["src"], events["dst"]], return_inverse=True)
+            nodes, (events["src"], events["dst"]) = len(distinct), ends.reshape(2, count)
+        shapes = feature_shapes(self.config.data)
+        graph = GraphArrays(
+            fingerprint=manifest.fingerprint,
+            classes=manifest.classes,
+            node_features=_blank(nodes, shapes.nodes),
+            event_features=_blank(count, shapes.events),
+            **events,
+        )
+        return MachineCache(CacheConfig(dir=str(self._scratch))), graph
+
+    def _place_tables(self) -> None:
+        pass
+
+
+def _last_events(dataset: Dataset) -> dict[str, np.ndarray]:
+    names, tables, count = ["src", "dst", "time", "label"], [], 0
+    for shard in reversed(dataset.manifest.shards["events"]):
+        if count < MOST_EVENTS:
+            tables.append(dataset.read_shard("events", shard, names))
+            count += shard.rows
+    return {
+        name: np.concatenate([table[name].to_numpy() for table in reversed(tables)])[-MOST_EVENTS:]
+        for name in names
+    }
+
+
+def _blank(count: int, shape: tuple[int, int]) -> Features:
+    """Of the right shapes, in no memory."""
+    return Features(
+        as_strided(np.zeros(1, np.int64), (count,), (0,)), as_strided(np.zeros(1, np.float16), shape, (0, 0))
+    )

@@ -1,0 +1,125 @@
+"""What this machine offers: precision, memory and its allocator."""
+
+import ctypes
+import os
+import platform
+import shutil
+import sys
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+import torch
+
+from dytag_dist.config import Config
+from dytag_dist.config.cluster import MACHINE_WORKERS_VARIABLE
+from dytag_dist.data.cache import MachineCache
+from dytag_dist.data.precision import has_fast_bf16
+from dytag_dist.distributed.group import WorkerGroup
+
+CUDA_CONTEXT_BYTES = 1 << 30  # assumed, for the driver's context, cuBLAS and NCCL
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+# oneDNN keeps a kernel for each shape, and every batch has new ones. Left between freed tensors they break up
+# the heap, which then grows to several times what a step needs. It reads this at its first use, which may be
+# the text encoder's. With bf16 it also does the products, whose kernels cost too much to drop.
+if not has_fast_bf16(torch.device("cpu")):
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "1")
+
+
+def autocast(precision: str | None, device: torch.device) -> AbstractContextManager[Any]:
+    """Products in bf16, if asked for or if the hardware has it. Weights, state and losses stay fp32."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(precision, device))
+
+
+def uses_bf16(precision: str | None, device: torch.device) -> bool:
+    return has_fast_bf16(device) if precision == "auto" else precision == "bf16"
+
+
+def seed_dropout(seed: int, device: torch.device) -> None:
+    on_gpu = device.type == "cuda"
+    (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(seed)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc unmaps each large tensor, so every step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 60 << 20)
+        libc.mallopt(trim_threshold, 1 << 30)
+
+
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Budgets in bytes."""
+
+    gpu: bool
+    device: int  # for each worker; on a CPU 0, unless `memory.device` emulates a device
+    host: int
+    disk: int  # free, where the cache is
+    workers: int
+
+    @classmethod
+    def here(cls, config: Config, device: torch.device, workers: int) -> Self:
+        budget, gpu = int(config.memory.device or 0), device.type == "cuda"
+        if gpu:
+            budget = min(_gpu_memory(device), budget or sys.maxsize)
+        return cls(gpu, budget, host_budget(config, workers), free_disk(config), workers)
+
+    @classmethod
+    def smallest(cls, config: Config, group: WorkerGroup) -> Self:
+        """The least that any worker has, so that all of them place the tables alike. A collective."""
+        local = min(group.size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        machines = group.gather(cls.here(config, group.device, local))
+        tightest = min(machines, key=lambda machine: machine.host / machine.workers)
+        disk = min(machine.disk * tightest.workers // machine.workers for machine in machines)
+        return replace(tightest, device=min(machine.device for machine in machines), disk=disk)
+
+
+def host_budget(config: Config, workers: int) -> int:
+    """For a run with so many workers on this machine, which parallel runs may share."""
+    if config.memory.host:
+        return config.memory.host
+    limits = [psutil.virtual_memory().total]
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(Path(file).read_text()))
+    share = min(limits) * workers // max(workers, int(os.environ.get(MACHINE_WORKERS_VARIABLE, 0)))
+    return min(share, (config.cluster.memory_per_worker or sys.maxsize) * workers)
+
+
+def free_disk(config: Config) -> int:
+    root = MachineCache(config.cache).root
+    return shutil.disk_usage(next(folder for folder in (root, *root.parents) if folder.exists())).free
+
+
+def hold_to_budget(device: torch.device, budget: int | None) -> None:
+    """From here on, torch's allocator fails before the process takes more of a GPU than `budget`."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        # The context's size is only assumed, so it never takes most of a budget.
+        allowed = max(budget / 2, budget - CUDA_CONTEXT_BYTES) / total if budget else 1.0
+        torch.cuda.set_per_process_memory_fraction(min(allowed, _gpu_share(device)), device)
+
+
+def _gpu_memory(device: torch.device) -> int:
+    """This process's share, less what others have taken of it."""
+    free, total = torch.cuda.mem_get_info(device)
+    return min(
+        int(total * _gpu_share(device)), free + torch.cuda.memory_reserved(device) + CUDA_CONTEXT_BYTES
+    )
+
+
+@cache
+def _gpu_share(device: torch.device) -> float:
+    """As the cluster set it, before any budget did."""
+    return torch.cuda.get_per_process_memory_fraction(device)

@@ -1,0 +1,1 @@
+"""A frozen language model's vectors, for a model to imitate."""

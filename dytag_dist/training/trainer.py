@@ -1,0 +1,211 @@
+"""The one training loop, for every model, task, strategy and number of workers."""
+
+import math
+import time
+from collections.abc import Mapping
+from functools import partial
+
+from torch import Tensor
+
+from dytag_dist.distributed.coordinator import Coordinator
+from dytag_dist.errors import DataError
+from dytag_dist.graph.epochs import EpochSchedule
+from dytag_dist.graph.hashing import keyed_integers
+from dytag_dist.runs.checkpoints import Checkpoint, Checkpoints
+from dytag_dist.runs.logs import RunLog
+from dytag_dist.runs.progress import Progress
+from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.runs.saving import Saver
+from dytag_dist.runs.warm_start import load_origin
+from dytag_dist.sizing.hardware import autocast, seed_dropout, uses_bf16
+from dytag_dist.training.distillation.teacher import teacher_vectors
+from dytag_dist.training.evaluator import Evaluator
+from dytag_dist.training.loader import BatchLoader, Inputs
+from dytag_dist.training.objective import objective
+from dytag_dist.training.strategies import build_strategy, trainable
+from dytag_dist.training.workspace import Workspace
+
+_WARM_UP_FACTOR = 5  # memory for a sampled validation is replayed over this many times its events
+
+
+class Trainer:
+    """A checkpoint precedes every validation. So the best weights are always a checkpoint's, and a run that
+    is stopped while it validates only repeats that."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        run: RunFolder,
+        coordinator: Coordinator,
+        resumed: Checkpoint | None,
+        start: Mapping[str, Tensor] | None = None,  # weights that replace some of the initial ones
+    ) -> None:
+        self.workspace, self.config, self.group, self.coordinator = (
+            workspace,
+            workspace.config,
+            workspace.group,
+            coordinator,
+        )
+        self.epochs, self.subgroup = EpochSchedule(workspace), self.group.split(self.config.train.groups)
+        self.readings = teacher_vectors(workspace, self.epochs, coordinator)
+        self.progress = resumed.progress if resumed else Progress()
+        self.saver = Saver(workspace, Checkpoints(run.checkpoints), self.epochs.subgroup)
+        self.log = RunLog(run, self.progress, self.group, self.saver.later)
+        self.memory = workspace.new_memory(self.subgroup)
+        model = workspace.new_model().train()
+        self.has_weights = bool(trainable(model))
+        self.patience = self.config.train.patience if self.has_weights else 1  # validations would only repeat
+        if resumed:
+            model.load_state_dict(resumed.weights())
+        elif start:
+            model.load_state_dict({**model.state_dict(), **start})
+        elif self.config.train.init_from:
+            load_origin(model, workspace.shape, self.config.train.init_from)
+        if resumed and self.memory:
+            resumed.restore(self.memory, self.epochs.subgroup)
+            self.saver.continue_from(resumed, self.memory)
+        self.strategy = build_strategy(
+            self.config, model, self.group, resumed.optimizer_state() if resumed else {}
+        )
+
+    def fit(self) -> int:
+        """Returns the step of the best weights."""
+        self._set_checkpoint_alarm()
+        with self.saver:
+            if self.progress.step:
+                self._after_checkpoint()
+            while not self._finished():
+                self._train_epoch()
+            self._validate_last_weights()
+        return self.progress.best_step or self.progress.step
+
+    def _train_epoch(self) -> None:
+        workspace, progress, epoch = self.workspace, self.progress, self.progress.epoch
+        candidates = partial(workspace.task.training_candidates, epoch=epoch)
+        loader = BatchLoader(
+            workspace, workspace.train_stream, self.subgroup, candidates, epoch, readings=self.readings
+        )
+        in_bf16 = self.has_weights and uses_bf16(self.config.train.precision, self.group.device)
+        progress.precisions = sorted({*progress.precisions, "bf16" if in_bf16 else "fp32"})
+        started = time.perf_counter()
+        for inputs in loader.over(self.epochs.batches(epoch, progress.epoch_step)):
+            self.log.step(self.step(inputs))
+            self.coordinator.advance(
+                f"epoch {epoch + 1}",
+                progress.epoch_step,
+                self.epochs.steps,
+                f"loss {self.log.recent_loss:.4f}",
+            )
+            self.saver.check()
+            progress.seconds += time.perf_counter() - started
+            if self._checkpoint_is_due():
+                self._checkpoint()
+                self._after_checkpoint()
+                if self._finished():
+                    return
+            started = time.perf_counter()
+
+    def step(self, inputs: Inputs) -> dict[str, Tensor]:
+        progress, group, train = self.progress, self.group, self.config.train
+        events = int(self.epochs.events[progress.epoch_step])
+        progress.step, progress.epoch_step, progress.events = (
+            progress.step + 1,
+            progress.epoch_step + 1,
+            progress.events + events,
+        )
+        rank = 0 if self.workspace.model.worker_invariant else group.rank  # keyed dropout needs one seed
+        seed_dropout(int(keyed_integers(train.seed, progress.step, rank)), group.device)
+        with autocast(train.precision, group.device):
+            output = inputs.run(self.strategy.forward, self.memory)
+        loss, terms = objective(self.workspace.model, self.workspace.task, inputs, output, events, group)
+        return terms | {"grad_norm": group.once(self.strategy.step(loss, self._learning_rate()))}
+
+    def _learning_rate(self) -> float:
+        train = self.config.train
+        assert train.lr is not None
+        batch_size = train.batch_size * train.groups
+        warmed = min(1, self.progress.step / (train.warmup_steps or 1))
+        return train.lr * math.sqrt(batch_size / (train.lr_batch_size or batch_size)) * warmed
+
+    def _finished(self) -> bool:
+        train, progress = self.config.train, self.progress
+        out_of_steps = progress.step >= (train.max_steps or math.inf)
+        return (
+            out_of_steps or progress.epoch >= train.epochs or progress.validations_since_best >= self.patience
+        )
+
+    def _epoch_has_ended(self) -> bool:
+        return self.progress.epoch_step == self.epochs.steps
+
+    def _validation_is_due(self) -> bool:
+        every = self.config.eval.every_steps
+        return self.config.eval.enabled and (
+            self.progress.step % every == 0 if every else self._epoch_has_ended()
+        )
+
+    def _checkpoint_is_due(self) -> bool:
+        every = self.config.train.checkpoint_steps
+        asked = (
+            self.coordinator.must_stop
+            or self.coordinator.checkpoint_is_due
+            or bool(every and self.progress.step % every == 0)
+        )
+        return asked or self._epoch_has_ended() or self._validation_is_due() or self._finished()
+
+    def _checkpoint(self) -> None:
+        started = time.perf_counter()
+        self.log.write()
+        self.saver.save(self.strategy, self.memory, self.progress)
+        self.progress.seconds += time.perf_counter() - started
+        self._set_checkpoint_alarm()
+        self.coordinator.stop_if_asked()
+
+    def _set_checkpoint_alarm(self) -> None:
+        self.coordinator.checkpoint_at = time.monotonic() + 60 * self.config.train.checkpoint_minutes
+
+    def _after_checkpoint(self) -> None:
+        if self._validation_is_due():
+            self._validate()
+        if self._epoch_has_ended():
+            self.progress.epoch, self.progress.epoch_step = self.progress.epoch + 1, 0
+            if self.epochs.starts_over(self.progress.epoch):
+                self.saver.forget_records()
+                self.memory = None  # the old tables go before the new ones come
+                self.memory = self.workspace.new_memory(self.subgroup)
+
+    def _validate_last_weights(self) -> None:
+        """A run that ends between validations still lets its last weights compete."""
+        validations = self.progress.validations
+        if validations and validations[-1]["step"] < self.progress.step:
+            self._validate()
+
+    def _validate(self) -> None:
+        workspace, progress, settings = self.workspace, self.progress, self.config.eval
+        workspace.model.load_state_dict(self.strategy.weights())
+        evaluator = Evaluator(workspace, self.coordinator)
+        if self._epoch_has_ended() and self.subgroup is self.group:
+            memory = self.memory  # about to be reset, so validation may write to it
+        else:
+            history = workspace.splits.periods["train"].stop
+            memory = evaluator.replay(max(0, history - _WARM_UP_FACTOR * (settings.max_events or history)))
+        metrics = evaluator.measure("validation", memory, settings.max_events, selecting=True)
+        part, _, measure = str(settings.metric).partition(".")
+        if measure not in metrics[part]:
+            lack = f"no {part} events"
+            if metrics[part].get("ranked_events", metrics[part]["events"]):
+                lack = f"only one class among the {part} events"
+            raise DataError(f"eval.metric is {settings.metric}, but validation has {lack} to measure it on")
+        epoch = progress.epoch + progress.epoch_step / self.epochs.steps
+        entry = {"step": progress.step, "epoch": epoch, "value": metrics[part][measure], "metrics": metrics}
+        progress.validations.append(entry)
+        best = next(each for each in progress.validations if each["step"] == progress.best_step)
+        entry["counts"] = not workspace.task.has_yet_to_learn(metrics[part], best["metrics"][part])
+        self.log.validation(entry)
+        self.coordinator.tell(
+            {
+                "kind": "validation",
+                "metric": settings.metric,
+                "best": progress.best_step == progress.step,
+                **entry,
+            }
+        )
