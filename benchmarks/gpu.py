@@ -77,7 +77,7 @@ def variant(trainer: Trainer, changes: dict[str, str]) -> Steps:
     workspace = copy(trainer.workspace)
     workspace.config = config = with_changes(workspace.config, changes)
     if config.memory.index == "host":
-        workspace.device_streams = {}
+        workspace.tables = replace(workspace.tables, device_streams={})
     return our_steps(rewound(Trainer(workspace, RunFolder(str(config.run.dir)), trainer.coordinator, None)))
 
 

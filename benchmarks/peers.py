@@ -37,7 +37,7 @@ class Peer(nn.Module):
         super().__init__()
         self.settings, self.shape = workspace.model.settings, workspace.shape
         self.stream, self.device = workspace.stream, workspace.group.device
-        self.nodes, self.events = Table.of(workspace.node_table), Table.of(workspace.event_table)
+        self.nodes, self.events = Table.of(workspace.tables.nodes), Table.of(workspace.tables.events)
 
     def skip_to(self, event: int) -> None:
         """Makes any state as costly to read as it would be after the earlier events."""
@@ -86,7 +86,7 @@ class PaddedMoMent(NodePeer):
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(workspace)
-        self.plain = PlainMoMent(workspace.new_model(), self.stream, self.nodes, self.events)
+        self.plain = PlainMoMent(workspace.new_model().to(self.device), self.stream, self.nodes, self.events)
         self.plain.latest = self.latest
 
     def embed(self, nodes: Tensor, times: Tensor) -> Tensor:

@@ -18,14 +18,12 @@ from dytag_dist.config import Config
 from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.distributed.group import WorkerGroup
-from dytag_dist.graph.epochs import EpochSchedule
 from dytag_dist.models.registry import MODELS, model_class
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.sizing.hardware import autocast
 from dytag_dist.tasks.ranking import Ranking
-from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.trainer import Trainer
-from dytag_dist.training.workspace import Workspace
+from dytag_dist.training.workspace import Workspace, open_workspace
 
 Mode = Literal["training", "evaluation", "ranking"]
 
@@ -59,7 +57,7 @@ def paper_settings(model: str, batch_size: int | None = None) -> dict[str, Any]:
 
 def mid_stream(config: Config, control: Control | None = None) -> Trainer:
     """A collective."""
-    workspace = Workspace(config, WorkerGroup.join(config.cluster.device), training=True)
+    workspace = open_workspace(config, WorkerGroup.join(config.cluster.device), training=True)
     coordinator = Coordinator(control or Control(), workspace.group)
     return rewound(Trainer(workspace, RunFolder(str(config.run.dir)), coordinator, None))
 
@@ -79,7 +77,7 @@ def rewound(trainer: Trainer) -> Trainer:
 
 def our_steps(trainer: Trainer, mode: Mode = "training") -> Steps:
     workspace = trainer.workspace
-    loader = BatchLoader(workspace, workspace.train_stream, workspace.group, _candidates(workspace, mode), 0)
+    loader = workspace.loader(_candidates(workspace, mode), stream=workspace.train_stream, epoch=0)
     for inputs in loader.over(trainer.epochs.batches(0, 0)):
         if mode == "training":
             trainer.step(inputs)
@@ -91,7 +89,7 @@ def our_steps(trainer: Trainer, mode: Mode = "training") -> Steps:
 
 def peer_steps(peer: Peer, workspace: Workspace, mode: Mode = "training", precision: str = "fp32") -> Steps:
     epochs, device, candidates = (
-        EpochSchedule(workspace),
+        workspace.epochs(),
         workspace.group.device,
         _candidates(workspace, mode),
     )

@@ -10,23 +10,27 @@ if TYPE_CHECKING:
     from dytag_dist.api.datasets import dataset_info, import_dataset
     from dytag_dist.api.generating import generate
     from dytag_dist.api.inference import Run, load_run
+    from dytag_dist.api.planning import plan
     from dytag_dist.api.reporting import report
     from dytag_dist.api.settings import compare, make_config, train, tune
     from dytag_dist.config import Config
     from dytag_dist.data.importing.options import Spelling
     from dytag_dist.errors import DytagError
+    from dytag_dist.experiments.tuning.folder import StudyFolder
 
 __all__ = [
     "Config",
     "DytagError",
     "Run",
     "Spelling",
+    "StudyFolder",
     "compare",
     "dataset_info",
     "generate",
     "import_dataset",
     "load_run",
     "make_config",
+    "plan",
     "report",
     "train",
     "tune",
@@ -36,6 +40,8 @@ _MODULES = {
     "DytagError": "errors",
     "Spelling": "data.importing.options",
     "generate": "api.generating",
+    "StudyFolder": "experiments.tuning.folder",
+    "plan": "api.planning",
     "report": "api.reporting",
     **dict.fromkeys(("dataset_info", "import_dataset"), "api.datasets"),
     **dict.fromkeys(("Run", "load_run"), "api.inference"),

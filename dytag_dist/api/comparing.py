@@ -9,7 +9,7 @@ from dytag_dist.cluster.session import on_users_cluster
 from dytag_dist.config import Config
 from dytag_dist.errors import Preempted
 from dytag_dist.experiments.comparing.grid import Grid
-from dytag_dist.experiments.comparing.plan import Plan
+from dytag_dist.experiments.comparing.plan import ComparisonPlan
 from dytag_dist.experiments.comparing.results import ComparisonFolder, Results
 from dytag_dist.experiments.comparing.running import Comparison
 from dytag_dist.experiments.reporting.comparison_tables import table_files
@@ -28,7 +28,7 @@ def compare(config: Config) -> Results:
     with lease(location) as held, console() as control:
         folder = ComparisonFolder(GuardedLocation(location.url, Guard(held, config.run.max_outage)))
         folder.exists()
-        plan = Plan(grid, folder)
+        plan = ComparisonPlan(grid, folder)
         _save(folder, plan.results)
         folder.write_config(config)
         logger.info("%d runs, of which %d are left", len(plan.runs), len(plan.waiting))

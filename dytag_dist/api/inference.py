@@ -20,7 +20,7 @@ from dytag_dist.errors import ConfigError, DataError, RunError
 from dytag_dist.inference.answers import DistinctQueries, embeddings
 from dytag_dist.inference.output import IdStyle, OutputFile
 from dytag_dist.inference.trained import Trained
-from dytag_dist.inference.worker import Answers, Ranking, embed_job, predict_job, recommend_job
+from dytag_dist.inference.worker import Answers, RecommendOptions, embed_job, predict_job, recommend_job
 from dytag_dist.models.registry import model_class
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.tasks.registry import TASKS
@@ -96,13 +96,13 @@ class Run:
         with_dst = TASKS[self.config.task.name].reads_destination(self.config)
         if file:
             file.require_writable([pa.chunked_array([classes], pa.string())])
-        asked = _ask(
+        distinct = _distinct_queries(
             trained, queries, file, with_dst=with_dst, src=src, dst=dst, time=time, spelling=spelling
         )
         answers = training.run_job(
-            partial(predict_job, trained, asked.rows, every_class), trained.config.cluster
+            partial(predict_job, trained, distinct.rows, every_class), trained.config.cluster
         )
-        frame = _deliver(asked.predictions(answers, classes, every_class=every_class), file)
+        frame = _deliver(distinct.predictions(answers, classes, every_class=every_class), file)
         if isinstance(queries, type(frame)) and len(queries) == len(frame):
             frame.index = queries.index  # so that `queries["score"] = frame["score"]` lines up
         return frame
@@ -138,12 +138,17 @@ class Run:
         file, trained = _output(out, ids, queries), self._open()
         if file:
             file.require_writable(_node_ids(trained.dataset, only_destinations=True))
-        asked = _ask(trained, queries, file, with_dst=False, src=src, time=time, spelling=spelling)
+        distinct = _distinct_queries(
+            trained, queries, file, with_dst=False, src=src, time=time, spelling=spelling
+        )
         job = partial(
-            recommend_job, trained, asked.rows, Ranking(top, exclude_linked, shortlist, recall_queries)
+            recommend_job,
+            trained,
+            distinct.rows,
+            RecommendOptions(top, exclude_linked, shortlist, recall_queries),
         )
         answers = training.run_job(job, trained.config.cluster)
-        frame = _deliver(asked.recommendations(answers, trained.dataset), file)
+        frame = _deliver(distinct.recommendations(answers, trained.dataset), file)
         frame.attrs.update(_recall(answers))
         return frame
 
@@ -206,7 +211,9 @@ def _moment(time: str | float | date, trained: Trained) -> np.ndarray:
         ) from error
 
 
-def _ask(trained: Trained, source: Source, file: OutputFile | None, **options: Any) -> DistinctQueries:
+def _distinct_queries(
+    trained: Trained, source: Source, file: OutputFile | None, **options: Any
+) -> DistinctQueries:
     queries = _read(source, trained, **options)
     if file:
         file.require_writable(queries.given.columns)

@@ -1,10 +1,8 @@
 """What a run will hold in memory, and where, before anything is built."""
 
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ import torch
 from dytag_dist.config import Config
 from dytag_dist.errors import ConfigError
 from dytag_dist.runs.resolving import resolve
-from dytag_dist.sizing.dry_run import Outline
+from dytag_dist.sizing.dry_run import requirements_of
 from dytag_dist.sizing.estimate import Estimate, estimate
 from dytag_dist.sizing.hardware import Machine
 
@@ -29,12 +27,11 @@ def plan(config: Config, workers_per_machine: int | None = None) -> dict[str, An
         raise ConfigError("a machine needs at least one worker")
     most_on_one = workers_per_machine or (1 if config.cluster.address else MOST_WORKERS)
     machine_for = _machines(config)
-    with tempfile.TemporaryDirectory(prefix="dytag-plan-") as scratch:
-        needs = Outline(config, Path(scratch)).needs()
+    required = requirements_of(config)
 
     @cache
     def on(workers: int) -> Estimate:
-        return estimate(needs, config, machine_for(min(workers, most_on_one)), workers)
+        return estimate(required, config, machine_for(min(workers, most_on_one)), workers)
 
     def fewest(suits: Callable[[Estimate], bool]) -> int | None:
         counts: Iterable[int] = range(config.train.groups, MOST_WORKERS + 1, config.train.groups)
@@ -44,8 +41,8 @@ def plan(config: Config, workers_per_machine: int | None = None) -> dict[str, An
     machine = found.machine
     return {
         "model": config.model.name,
-        "events": needs.events,
-        "nodes": needs.nodes,
+        "events": required.events,
+        "nodes": required.nodes,
         "workers": config.cluster.workers,
         "workers_per_machine": machine.workers,
         "device": "cuda" if machine.gpu else "cpu",

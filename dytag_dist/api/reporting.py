@@ -9,6 +9,7 @@ from dytag_dist.errors import ConfigError, DataError, RunError, StorageError
 from dytag_dist.experiments.comparing.results import ComparisonFolder
 from dytag_dist.experiments.reporting.page import Page, Section
 from dytag_dist.experiments.tuning.folder import StudyFolder
+from dytag_dist.runs.folders import folder_kind
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
 
@@ -36,21 +37,21 @@ def report(
 
 def _page(location: Location, changes: Mapping[str, Any], inspect: bool) -> Page:
     """Each kind imports only what it needs, so a comparison's page does without torch."""
-    comparison, study, run = ComparisonFolder(location), StudyFolder(location), RunFolder(location)
-    if changes and (comparison.is_marked() or study.is_marked()):
+    if (kind := folder_kind(location)) is None:
+        raise RunError(f"there is no run, study or comparison at {location}")
+    if changes and kind != "run":
         raise ConfigError(f"KEY=VALUE says where a run's model is to run, and {location} is not a run")
-    if comparison.is_marked():
+    if kind == "comparison":
         from dytag_dist.experiments.reporting.comparison_page import comparison_page
 
-        return comparison_page(comparison)
-    if study.is_marked():
+        return comparison_page(ComparisonFolder(location))
+    if kind == "study":
         from dytag_dist.experiments.reporting.study_page import study_page
 
-        return study_page(study)
-    if not run.is_marked():
-        raise RunError(f"there is no run, study or comparison at {location}")
+        return study_page(StudyFolder(location))
     from dytag_dist.experiments.reporting.run_page import run_page
 
+    run = RunFolder(location)
     return run_page(run, _inside(run, changes) if inspect else Section(_INSIDE))
 
 
@@ -59,13 +60,13 @@ def _inside(run: RunFolder, changes: Mapping[str, Any]) -> Section:
     from dytag_dist.api.console import console
     from dytag_dist.experiments.reporting.inspection import inspect_model
     from dytag_dist.experiments.reporting.model_charts import model_charts
-    from dytag_dist.runs.checkpoints import best_step, open_checkpoint
+    from dytag_dist.runs.checkpoints import best_checkpoint
     from dytag_dist.runs.resolving import for_evaluation
 
     try:
         config = for_evaluation(run, changes)
         with console() as control:
-            found = inspect_model(config, open_checkpoint(run, best_step(run)), control)
+            found = inspect_model(config, best_checkpoint(run), control)
     except (ConfigError, DataError, RunError, StorageError) as error:
         if changes:
             raise

@@ -8,6 +8,7 @@ from typing import Any
 
 from dytag_dist.errors import RunError
 from dytag_dist.experiments.comparing.results import ComparisonFolder
+from dytag_dist.runs.folders import folder_kind
 from dytag_dist.runs.lease import is_leased
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
@@ -19,13 +20,13 @@ def status(run: str) -> dict[str, Any]:
     """`kind` is "run", "study" or "comparison". `state` is "starting", "running", "stopped" or "finished"."""
     location = Location(run)
     is_held = is_leased(location)  # before the listing, or an ending run would seem stopped
-    names = location.names()
-    if "config.yaml" in names and "study.json" in names:
-        return _study_status(location, is_held)
-    if "config.yaml" in names and "run.json" in names:
-        return _run_status(RunFolder(location), is_held)
-    if "config.yaml" in names and "comparison.json" in names:
-        return _comparison_status(ComparisonFolder(location), is_held)
+    match folder_kind(location) if (location / "config.yaml").exists() else None:
+        case "study":
+            return _study_status(location, is_held)
+        case "run":
+            return _run_status(RunFolder(location), is_held)
+        case "comparison":
+            return _comparison_status(ComparisonFolder(location), is_held)
     if is_held:
         return {"kind": "run", "folder": location.url, "state": "starting"}
     raise RunError(f"there is no run, study or comparison at {location}")

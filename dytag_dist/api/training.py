@@ -13,7 +13,7 @@ from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.distributed.control import Control
 from dytag_dist.experiments.tracking import tracked_run
-from dytag_dist.runs.checkpoints import best_step
+from dytag_dist.runs.checkpoints import best_checkpoint
 from dytag_dist.runs.lease import Lease, lease
 from dytag_dist.runs.resolving import ResolvedRun, for_evaluation, name_unread_settings, resolve
 from dytag_dist.runs.run_folder import RunFolder
@@ -57,7 +57,7 @@ def evaluate(run: str, changes: Mapping[str, Any] | None = None) -> dict[str, An
     """Validation and test figures of a run's best weights. The run is left as it is."""
     folder = RunFolder(run)
     config = for_evaluation(folder, changes or {})
-    figures = run_job(partial(evaluate_job, config, best_step(folder)), config.cluster)
+    figures = run_job(partial(evaluate_job, config, best_checkpoint(folder)), config.cluster)
     return {"run": folder.location.url, **figures}
 
 

@@ -12,7 +12,7 @@ from dytag_dist.config import Config
 from dytag_dist.errors import Preempted, RunError
 from dytag_dist.experiments.tracking import tracked_study
 from dytag_dist.experiments.tuning.folder import Trial, leader
-from dytag_dist.experiments.tuning.plan import Plan
+from dytag_dist.experiments.tuning.plan import StudyPlan
 from dytag_dist.experiments.tuning.study import Study
 from dytag_dist.experiments.tuning.winner import prepare_winner
 from dytag_dist.runs.lease import lease
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 def tune(config: Config) -> dict[str, Any]:
     """Runs or resumes a study, and trains its winner. Returns `result.json`, and the folder as `study`."""
-    plan = Plan(config)
+    plan = StudyPlan(config)
     with lease(plan.folder.location) as held, ExitStack() as cluster:
         with console() as control:
             study = Study(plan, held, control)

@@ -9,6 +9,7 @@ from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.config.compare import CompareConfig
 from dytag_dist.config.data import CacheConfig, DataConfig
 from dytag_dist.config.log import LogConfig
+from dytag_dist.config.protocols import PROTOCOLS, ProtocolRules
 from dytag_dist.config.training import (
     EvalConfig,
     MemoryConfig,
@@ -36,3 +37,7 @@ class Config(Section):
     log: LogConfig = LogConfig()
     tune: TuneConfig = TuneConfig()
     compare: CompareConfig = CompareConfig()
+
+    @property
+    def rules(self) -> ProtocolRules:
+        return PROTOCOLS[self.protocol]

@@ -33,3 +33,8 @@ class GraphArrays:
     @property
     def events(self) -> int:
         return len(self.src)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of a node's input vector, and of an event's."""
+        return self.node_features.vectors.shape[1], self.event_features.vectors.shape[1]

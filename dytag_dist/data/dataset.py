@@ -46,6 +46,9 @@ class Dataset:
             raise DataError(f"{location} has no version {version}; its newest is {known[-1]}")
         return cls(location, _read_manifest(manifest_file(location, version or known[-1])))
 
+    def __str__(self) -> str:
+        return f"version {self.manifest.version} of {self.location}"
+
     def read_shard(self, table: Table, shard: Shard, columns: Sequence[str] | None = None) -> "pa.Table":
         import pyarrow as pa
         import pyarrow.parquet as pq

@@ -10,5 +10,5 @@ class Control:
         """Progress from rank 0: `kind` is "progress" (stage, done, total, note) or "validation"."""
 
     def should_stop(self) -> bool:
-        """DistinctQueries at every step. If true on any worker, the job checkpoints and raises `Preempted`."""
+        """Asked at every step. If true on any worker, the job checkpoints and raises `Preempted`."""
         return False

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 from dytag_dist.distributed.control import Control
@@ -12,17 +11,19 @@ from dytag_dist.errors import Preempted
 _SECONDS_BETWEEN_MESSAGES = 0.25
 
 
-class Ticker:
+class ProgressReporter:
     """Passes on progress, a few times a second."""
 
-    def __init__(self, tell: Callable[[dict[str, Any]], None]) -> None:
-        self._tell, self._last_message = tell, -math.inf
+    def __init__(self, control: Control) -> None:
+        self._control, self._last_message = control, -math.inf
 
-    def tick(self, stage: str, done: int, total: int, note: str = "", *, force: bool = False) -> None:
+    def report(self, stage: str, done: int, total: int, note: str = "", *, force: bool = False) -> None:
         now = time.monotonic()
         if force or now - self._last_message > _SECONDS_BETWEEN_MESSAGES:
             self._last_message = now
-            self._tell({"kind": "progress", "stage": stage, "done": done, "total": total, "note": note})
+            self._control.emit(
+                {"kind": "progress", "stage": stage, "done": done, "total": total, "note": note}
+            )
 
 
 class Coordinator:
@@ -31,7 +32,7 @@ class Coordinator:
         self.checkpoint_at = math.inf  # on this worker's monotonic clock
         self.must_stop = self.checkpoint_is_due = False
         self._answer = group.vote(False, False)
-        self._ticker = Ticker(control.emit)
+        self._reporter = ProgressReporter(control)
 
     def advance(self, stage: str, done: int, total: int, note: str = "") -> None:
         """A collective. The vote is read one batch later, so that nobody waits for it."""
@@ -39,7 +40,7 @@ class Coordinator:
         due = time.monotonic() > self.checkpoint_at and not self.checkpoint_is_due
         self._answer = self.group.vote(self.control.should_stop(), due)
         if self.group.rank == 0:
-            self._ticker.tick(stage, done, total, note, force=done == total)
+            self._reporter.report(stage, done, total, note, force=done == total)
 
     def tell(self, message: dict[str, Any]) -> None:
         if self.group.rank == 0:

@@ -7,10 +7,10 @@ from itertools import count, pairwise
 import numpy as np
 import torch
 
+from dytag_dist.config.training import TrainConfig
 from dytag_dist.errors import ConfigError
-from dytag_dist.graph.batches import EventBatch, as_tensor
+from dytag_dist.graph.batches import EventBatch, Schedule, as_tensor
 from dytag_dist.graph.hashing import keyed_integers
-from dytag_dist.training.workspace import Workspace
 
 _GOLDEN_SECTION = (5**0.5 - 1) / 2
 
@@ -21,15 +21,9 @@ class EpochSchedule:
     In the throughput mode each group moves on by one stretch every epoch, and takes its memory along.
     """
 
-    def __init__(self, workspace: Workspace) -> None:
-        train, group, events = workspace.config.train, workspace.group, workspace.splits.train_events
-        if train.shuffle and workspace.model.state:
-            raise ConfigError("train.shuffle does not suit a model with node memory, which needs time order")
+    def __init__(self, schedule: Schedule, train: TrainConfig, subgroup: int) -> None:
+        self.schedule, self.subgroup = schedule, subgroup
         self.shuffled, self._seed = bool(train.shuffle), train.seed
-        self.schedule = workspace.schedule(
-            events[int(train.start_fraction * len(events)) :], train.batch_size
-        )
-        self.subgroup = group.rank * train.groups // group.size
         openings = self.schedule.openings
         if len(openings) < train.groups:
             raise ConfigError(f"train.groups={train.groups}, but training has only {len(openings)} windows")

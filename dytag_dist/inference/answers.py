@@ -10,7 +10,7 @@ from dytag_dist.data.dataset import Dataset, as_column
 from dytag_dist.data.manifest import SOURCE_SIDE
 from dytag_dist.inference.trained import Trained
 from dytag_dist.inference.unseen import number_nodes
-from dytag_dist.inference.worker import Answers, Rows
+from dytag_dist.inference.worker import Answers, QueryRows
 
 if TYPE_CHECKING:
     from dytag_dist.data.importing.queries import Queries
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class DistinctQueries:
     queries: "Queries"
-    rows: Rows  # the distinct queries, in time order
+    rows: QueryRows  # the distinct queries, in time order
     slots: np.ndarray  # for each query, its row
 
     @classmethod
@@ -32,7 +32,7 @@ class DistinctQueries:
         is_new = np.r_[True, np.any([column[1:] != column[:-1] for column in columns], axis=0)]
         slots = np.empty_like(order)
         slots[order] = is_new.cumsum() - 1
-        return cls(queries, Rows(src[is_new], dst[is_new], time[is_new], unseen), slots)
+        return cls(queries, QueryRows(src[is_new], dst[is_new], time[is_new], unseen), slots)
 
     def predictions(self, answers: Answers, classes: tuple[str, ...], *, every_class: bool) -> pa.Table:
         queries, columns = self.queries, self._given()

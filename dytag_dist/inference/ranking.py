@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dytag_dist.inference.best import Best
 from dytag_dist.inference.scorer import Scorer
-from dytag_dist.inference.shortlist import promise
+from dytag_dist.inference.shortlist import prior_scores
 from dytag_dist.models.layers.decoder import PairDecoder
 
 SOURCES_AT_ONCE = 4096
@@ -35,16 +35,16 @@ class Ranker:
             inside = slice(*torch.searchsorted(excluded, places[[0, -1]] + torch.arange(2)).tolist())
             scores[rows[inside], excluded[inside] - places[0]] = -torch.inf
             best = best.merged(Best.of(scores, places, self.top), self.top)
-            scorer.progress.advance("destinations", done, len(blocks))
+            scorer.advance("destinations", done, len(blocks))
         return best
 
     def shortlisted(self, sources: Tensor, time: Tensor, size: int) -> Best:
         """Scores only the `size` destinations that the graph alone makes most likely."""
         found = []
         for part in sources.split(max(1, _SCORES_AT_ONCE // len(self.pool))):
-            promises = promise(self.scorer.stream, part, time, self.pool)
-            promises[self._excluded(part, time)] = -torch.inf
-            listed = Best.of(promises, torch.arange(len(self.pool)), size)
+            priors = prior_scores(self.scorer.stream, part, time, self.pool)
+            priors[self._excluded(part, time)] = -torch.inf
+            listed = Best.of(priors, torch.arange(len(self.pool)), size)
             scores = self._pairs(part, self.pool[listed.places], time)
             found.append(
                 Best.of(scores.masked_fill(listed.scores.isinf(), -torch.inf), listed.places, self.top)
@@ -57,7 +57,7 @@ class Ranker:
         scores = []
         for done, (src, dst) in enumerate(batches, 1):
             scores.append(scorer.logits(src, dst[:, None], time.expand(len(src)))[:, 0, 0])
-            scorer.progress.advance("pairs", done, len(batches))
+            scorer.advance("pairs", done, len(batches))
         return torch.cat(scores).view(candidates.shape).float()
 
     def _from_embeddings(self, sources: Tensor, time: Tensor) -> Callable[[Tensor], Tensor]:

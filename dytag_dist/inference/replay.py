@@ -15,24 +15,31 @@ import torch
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.manifest import Manifest
 from dytag_dist.graph.batches import Schedule
-from dytag_dist.inference.segments import Segment, SegmentedMemory
-from dytag_dist.inference.trained import Frozen
+from dytag_dist.inference.segments import Segment, SegmentedRecords, SegmentedRows
+from dytag_dist.inference.trained import LoadedModel
+from dytag_dist.store.memory import NodeMemory
+from dytag_dist.store.paging import zeros_on_disk
+from dytag_dist.store.state import IndexClock, StateTables
 from dytag_dist.training.loader import BatchLoader
 
 SEGMENTS = 8  # in the stream that the run trained on; more take more disk, and shorten a past query's replay
 
 
 class Replay:
-    def __init__(self, frozen: Frozen, advance: Callable[[str, int, int], None]) -> None:
-        assert frozen.model.state is not None and frozen.windows is not None
-        self.frozen, self.windows, self._advance = frozen, frozen.windows, advance
-        self.memory = SegmentedMemory(
-            frozen.model.state, frozen.stream, frozen.event_table, frozen.cache.root
-        )
-        self.bounds = segment_bounds(self.windows, frozen.trained.checkpoint.manifest["counts"]["events"])
+    def __init__(self, loaded: LoadedModel, advance: Callable[[str, int, int], None]) -> None:
+        layout, features, config = loaded.model.state, loaded.tables.events, loaded.trained.config
+        assert layout is not None
+        self.loaded, self.config, self._advance = loaded, config, advance
+        self.windows = layout.windows(loaded.graph.time, config.train.batch_size)
+        self.segments: list[Segment] = []
+        self.clock = IndexClock(loaded.stream.index, features.group)
+        rows = SegmentedRows(self.segments, self.clock, layout.row_width(features.width))
+        tables = StateTables(rows, self.clock, SegmentedRecords(self.segments, self.clock, layout.record))
+        self.memory = NodeMemory(layout, tables, loaded.stream, features, features.group)
+        self.bounds = segment_bounds(self.windows, loaded.trained.checkpoint.manifest["counts"]["events"])
         self._stored = 0  # how many of the memory's segments are finished ones
-        self._identity = _identity(frozen)
-        path = frozen.config.data.path
+        self._identity = _identity(loaded)
+        path = self.config.data.path
         self._manifest: Callable[[int], Manifest] = cache(lambda number: Dataset.open(path, number).manifest)
 
     def window_of(self, cuts: np.ndarray) -> np.ndarray:
@@ -52,48 +59,57 @@ class Replay:
         while self._stored + 1 < len(self.bounds) and self.bounds[self._stored + 1] <= window:
             events = self._segment()
             key = {"kind": "snapshot", "run": self._identity, "events": [events.start, events.stop]}
-            title = f"{self.frozen.config.run.dir}: node memory, events {events.start:,} to {events.stop:,}"
+            title = f"{self.config.run.dir}: node memory, events {events.start:,} to {events.stop:,}"
             key["graph"] = self._first_version_with(events.stop).fingerprint
-            arrays = self.frozen.cache.arrays(key, partial(self._build, events), self._bytes(events), title)
-            self.memory.segments[self._stored :] = [Segment.of(events.start, arrays)]
+            arrays = self.loaded.cache.arrays(key, partial(self._build, events), self._bytes(events), title)
+            self.segments[self._stored :] = [Segment.of(events.start, **arrays)]
             self._keep(self._stored + 1)
 
     def _keep(self, count: int) -> None:
-        del self.memory.segments[count:]
-        self._stored, self.memory.window = count, int(self.bounds[count])
+        del self.segments[count:]
+        self._stored = count
+        self.memory.window = self.clock.end = int(self.bounds[count])
 
     def _segment(self) -> range:
         return range(*self.bounds[self._stored : self._stored + 2].tolist())
 
     def _build(self, events: range, folder: Path) -> None:
         self._replay(events.stop, shown=True)
-        self.memory.segments[-1].save(folder)
+        self.segments[-1].save(folder)
 
     @torch.no_grad()
     def _replay(self, window: int, *, shown: bool = False) -> None:
-        frozen, memory = self.frozen, self.memory
-        if len(memory.segments) == self._stored:
-            memory.begin(self._segment())
+        loaded, memory = self.loaded, self.memory
+        if len(self.segments) == self._stored:
+            self.segments.append(self._empty_segment(self._segment()))
         between = self.windows[slice(*self.windows.searchsorted([memory.window, window]))]
-        schedule = Schedule(range(memory.window, window), frozen.config.eval.batch_size, between)
+        schedule = Schedule(range(memory.window, window), self.config.eval.batch_size, between)
         for done, inputs in enumerate(
-            BatchLoader(frozen, frozen.stream, frozen.group, None).over(schedule), 1
+            BatchLoader(self.config, loaded.model, loaded.tables, loaded.stream, memory.group).over(schedule),
+            1,
         ):
-            inputs.run(frozen.model, memory)
+            inputs.run(loaded.model, memory)
             if shown:
                 self._advance(f"snapshot {self._stored + 1} of {len(self.bounds) - 1}", done, len(schedule))
         memory.open_window(window)
 
+    def _empty_segment(self, events: range) -> Segment:
+        graph, span = self.loaded.graph, slice(events.start, events.stop)
+        nodes = np.union1d(graph.src[span], graph.dst[span])
+        shapes = (len(nodes), self.memory.rows.shard.shape[1]), (len(events), self.memory.layout.record)
+        rows, records = (
+            zeros_on_disk(shape, np.dtype("float32"), self.loaded.cache.root) for shape in shapes
+        )
+        return Segment.of(events.start, nodes, rows, records)
+
     def _first_version_with(self, events: int) -> Manifest:
         """A snapshot is named after this one, so that it still serves after an append."""
-        numbers = range(
-            self.frozen.config.data.version or 1, self.frozen.trained.dataset.manifest.version + 1
-        )
+        numbers = range(self.config.data.version or 1, self.loaded.trained.dataset.manifest.version + 1)
         return self._manifest(numbers[bisect_left(numbers, events, key=lambda n: self._manifest(n).events)])
 
     def _bytes(self, events: range) -> int:
         """At most; twice, since a segment is written in one file and then copied to its entry."""
-        rows = min(2 * len(events), self.frozen.graph.nodes) * (2 + self.memory.rows.shard.shape[1])
+        rows = min(2 * len(events), self.loaded.graph.nodes) * (2 + self.memory.rows.shard.shape[1])
         return 2 * 4 * (rows + len(events) * self.memory.layout.record)
 
 
@@ -107,15 +123,15 @@ def segment_bounds(windows: np.ndarray, trained_events: int) -> np.ndarray:
     return np.array(bounds)
 
 
-def _identity(frozen: Frozen) -> str:
+def _identity(loaded: LoadedModel) -> str:
     """All that a replay depends on, but for the events."""
-    config, model = frozen.config, frozen.model
+    config, model = loaded.trained.config, loaded.model
     settings = {
         "code": _package_digest(),
         "model": config.model.model_dump(mode="json"),
         "inputs": config.data.model_dump(mode="json", exclude={"path", "version"}),
         "train": [config.train.seed, config.train.batch_size],
-        "shape": repr(frozen.shape),
+        "shape": repr(loaded.trained.checkpoint.shape),
     }
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     digest.update(

@@ -1,6 +1,7 @@
 """A frozen model that answers for any nodes at any times, from what was known before those times."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -8,41 +9,30 @@ import torch
 from torch import Tensor
 
 from dytag_dist.distributed.control import Control
-from dytag_dist.distributed.coordinator import Ticker
+from dytag_dist.distributed.coordinator import ProgressReporter
 from dytag_dist.errors import Preempted, RunError
 from dytag_dist.graph.queries import Queries
 from dytag_dist.inference.replay import Replay
-from dytag_dist.inference.trained import Frozen
+from dytag_dist.inference.trained import LoadedModel
 from dytag_dist.models.base import Model, NodeModel, Output
+from dytag_dist.models.inputs import EVALUATION_EPOCH, prepare_inputs
 from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.transfers import to_device
-from dytag_dist.store.view import GraphView
-from dytag_dist.training.loader import EVALUATION_EPOCH
+from dytag_dist.tasks.registry import TASKS
 
 _SHARING_BATCHES = 32  # so many embed a (node, time) once between them
-
-
-class Progress:
-    """Unlike a `Coordinator` it asks no other worker, since each goes through its own rows."""
-
-    def __init__(self, control: Control, *, speaks: bool) -> None:
-        self.control, self.speaks, self._ticker = control, speaks, Ticker(control.emit)
-
-    def advance(self, stage: str, done: int, total: int) -> None:
-        if self.control.should_stop():
-            raise Preempted("stopped on request; nothing was written")
-        if self.speaks:
-            self._ticker.tick(stage, done, total)
 
 
 class Scorer:
     """Asking changes no state. It is fastest in time order."""
 
-    def __init__(self, frozen: Frozen, progress: Progress) -> None:
-        self.frozen, self.progress, self.model, self.stream = frozen, progress, frozen.model, frozen.stream
-        self.batch_size = frozen.config.eval.batch_size
+    def __init__(self, loaded: LoadedModel, control: Control, *, speaks: bool) -> None:
+        self.loaded, self.model, self.stream = loaded, loaded.model, loaded.stream
+        self.config, self.batch_size = loaded.trained.config, loaded.trained.config.eval.batch_size
+        self.probabilities = TASKS[self.config.task.name].probabilities
+        self.advance = partial(_advance, control, ProgressReporter(control) if speaks else None)
         self.decoder = _separate_decoder(self.model)
-        self.replay = Replay(frozen, progress.advance) if self.model.state else None
+        self.replay = Replay(loaded, self.advance) if self.model.state else None
 
     def batches(self, times: Tensor, stage: str) -> Iterator[slice]:
         """Of rows in time order. None crosses a window."""
@@ -51,7 +41,7 @@ class Scorer:
             edges = np.union1d(edges, 1 + np.flatnonzero(np.diff(self._windows(times))))
         for done, (start, stop) in enumerate(pairwise([*edges.tolist(), len(times)]), 1):
             yield slice(start, stop)
-            self.progress.advance(stage, done, len(edges))
+            self.advance(stage, done, len(edges))
 
     def prepare(self, time: Tensor) -> None:
         """Makes the snapshots that a query at that time needs."""
@@ -77,27 +67,30 @@ class Scorer:
         queries = Queries.of(nodes, nodes[:, None], times)
         embeddings = self._run(queries).embeddings
         if embeddings is None:
-            name = self.frozen.config.model.name
+            name = self.config.model.name
             raise RunError(f"{name} scores each pair jointly, and has no embedding of a node alone")
         return embeddings[queries.src.queries[:, 0].to(embeddings.device)]
 
     @torch.no_grad()
     def _run(self, queries: Queries) -> Output:
         """All of `queries` lie in one window."""
-        frozen, device = self.frozen, self.frozen.group.device
         if self.replay:
             self.replay.seek(int(self._windows(queries.times[:1])[0]))
-        seed = (frozen.config.train.seed, EVALUATION_EPOCH)
-        view = GraphView(self.stream, frozen.node_table, frozen.event_table, seed)
-        planned = (queries, self.model.plan(view, queries))
-        view.prefetch()
-        planned = planned if device.type == "cpu" else to_device(planned, device)
-        view.complete(self.replay.memory if self.replay else None)
-        return self.model(*planned)
+        tables, seed = self.loaded.tables, self.config.train.seed
+        inputs = prepare_inputs(self.model, queries, self.stream, tables, seed, EVALUATION_EPOCH)
+        return inputs.score(self.model, self.replay.memory if self.replay else None)
 
     def _windows(self, times: Tensor) -> np.ndarray:
         assert self.replay is not None
         return self.replay.window_of(self.stream.cuts(times).numpy())
+
+
+def _advance(control: Control, reporter: ProgressReporter | None, stage: str, done: int, total: int) -> None:
+    """Unlike a `Coordinator` it asks no other worker, since each goes through its own rows."""
+    if control.should_stop():
+        raise Preempted("stopped on request; nothing was written")
+    if reporter:
+        reporter.report(stage, done, total)
 
 
 def _separate_decoder(model: Model) -> PairDecoder | None:

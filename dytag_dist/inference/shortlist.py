@@ -10,18 +10,18 @@ _WALK = (16, 8, 8)  # latest events followed at each hop; in a bipartite graph t
 _RECENT_EVENTS = 10_000
 
 
-def promise(stream: Stream, sources: Tensor, time: Tensor, pool: Tensor) -> Tensor:
+def prior_scores(stream: Stream, sources: Tensor, time: Tensor, pool: Tensor) -> Tensor:
     """[sources, pool]: 1 for a partner, plus a destination's share of short walks and of recent events."""
     cut = int(stream.cuts(time))
     recent = stream.dst[max(0, cut - _RECENT_EVENTS) : cut]
-    promises = torch.zeros(1, len(pool))
-    _add(promises, pool, recent[None], 1 / max(1, len(recent)))
-    promises, reached = promises.repeat(len(sources), 1), sources[:, None]
-    _add(promises, pool, _neighbors(stream, reached, time, _PARTNERS), 1)
+    priors = torch.zeros(1, len(pool))
+    _add(priors, pool, recent[None], 1 / max(1, len(recent)))
+    priors, reached = priors.repeat(len(sources), 1), sources[:, None]
+    _add(priors, pool, _neighbors(stream, reached, time, _PARTNERS), 1)
     for count in _WALK:
         reached = _neighbors(stream, reached, time, count)
-        _add(promises, pool, reached, 1 / reached.shape[1])
-    return promises
+        _add(priors, pool, reached, 1 / reached.shape[1])
+    return priors
 
 
 def _neighbors(stream: Stream, nodes: Tensor, time: Tensor, count: int) -> Tensor:
@@ -29,6 +29,6 @@ def _neighbors(stream: Stream, nodes: Tensor, time: Tensor, count: int) -> Tenso
     return stream.latest(nodes.flatten(), time.expand(nodes.numel()), count).neighbors.view(len(nodes), -1)
 
 
-def _add(promises: Tensor, pool: Tensor, nodes: Tensor, weight: float) -> None:
+def _add(priors: Tensor, pool: Tensor, nodes: Tensor, weight: float) -> None:
     places = torch.searchsorted(pool, nodes).clamp(max=len(pool) - 1)
-    promises.scatter_add_(1, places, weight * (pool[places] == nodes).float())
+    priors.scatter_add_(1, places, weight * (pool[places] == nodes).float())

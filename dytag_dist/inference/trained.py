@@ -1,8 +1,10 @@
 """A run's best weights, and the version of its dataset that serves as their history."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
+
+import torch
 
 from dytag_dist.config import Config, with_changes
 from dytag_dist.config.data import DataConfig
@@ -12,16 +14,16 @@ from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.loading import load_graph, open_data
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError, RunError
-from dytag_dist.graph.batches import window_starts
 from dytag_dist.graph.stream import Stream
-from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.inference.unseen import TableWithUnseen, UnseenInputs
-from dytag_dist.runs.checkpoints import Checkpoint, best_step, open_checkpoint
+from dytag_dist.models.base import Model
+from dytag_dist.runs.checkpoints import Checkpoint, best_checkpoint
 from dytag_dist.runs.resolving import for_evaluation
 from dytag_dist.runs.run_folder import RunFolder
-from dytag_dist.sizing.hardware import hold_to_budget
+from dytag_dist.sizing.hardware import hold_to_budget, keep_freed_memory
 from dytag_dist.store.features import FeatureTable
-from dytag_dist.training.workspace import Workspace
+from dytag_dist.store.view import InputTables
+from dytag_dist.tasks.registry import TASKS
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Trained:
         """The history is the dataset's newest version, unless `data.version` names another."""
         asked = with_changes(Config(), {"data.version": None, **changes}).data.version
         config = for_evaluation(run, {key: value for key, value in changes.items() if key != "data.version"})
-        checkpoint = open_checkpoint(run, best_step(run))
+        checkpoint = best_checkpoint(run)
         then = Dataset.open(config.data.path, config.data.version)
         checkpoint.require_data(then)
         if asked is not None and asked < then.manifest.version:
@@ -49,53 +51,39 @@ class Trained:
         return cls(config, history, dataset, checkpoint)
 
 
-class Frozen(Workspace):
-    """The run's own splits, task and time scale, over the whole history. It needs no other worker."""
+@dataclass(frozen=True)
+class LoadedModel:
+    """The best weights over the whole history, on one worker that needs no other."""
 
-    def __init__(self, trained: Trained, group: WorkerGroup, unseen: UnseenInputs | None = None) -> None:
-        self.trained, self._unseen = trained, unseen
-        super().__init__(trained.config, group)
-        then, now = (
-            (shape.node_width, shape.event_width) for shape in (trained.checkpoint.shape, self.shape)
-        )
-        if then != now:
+    trained: Trained
+    cache: MachineCache
+    graph: GraphArrays
+    stream: Stream
+    model: Model
+    tables: InputTables
+
+    @classmethod
+    def open(cls, trained: Trained, device: torch.device, unseen: UnseenInputs | None) -> Self:
+        keep_freed_memory()
+        config, shape, cache = trained.config, trained.checkpoint.shape, MachineCache(trained.config.cache)
+        graph = load_graph(trained.history, cache)
+        if graph.widths != (then := (shape.node_width, shape.event_width)):
             raise RunError(
-                f"version {trained.history.version} of {trained.history.path} gives nodes and events "
-                f"inputs of widths {now}, and the run trained on {then}; "
-                f"set data.version={trained.config.data.version}, or train again"
+                f"{trained.dataset} gives nodes and events inputs of widths {graph.widths}, "
+                f"and the run trained on {then}; set data.version={config.data.version}, or train again"
             )
-        if not self.model.independent:
+        model = TASKS[config.task.name].initial_model(config, shape)
+        if not model.independent:
             raise RunError(
-                f"{self.config.run.dir} holds a model whose scores depend on the other rows of a batch, so "
+                f"{config.run.dir} holds a model whose scores depend on the other rows of a batch, so "
                 "it has no answer for a row alone; train it without model.batch_attention"
             )
-        self.model.load_state_dict(trained.checkpoint.weights())
-        self.model.eval()
-        self.graph = replace(self._whole, classes=self.graph.classes)
-        self.stream = Stream.of(self.graph, self.stream.scale, self.cache)
-        self.task = type(self.task)(self.config, self.graph, self.stream, self.splits)
-        if state := self.model.state:
-            self.windows = window_starts(self.graph.time, state.window or self.config.train.batch_size)
-
-    def _open(self) -> tuple[MachineCache, GraphArrays]:
-        """An append only adds, so the run's version is the history's beginning, and needs no copy."""
-        cache, data = MachineCache(self.config.cache), self.config.data
-        self._whole = whole = load_graph(self.trained.history, cache)
-        then = Dataset.open(data.path, data.version).manifest
-        return cache, GraphArrays(
-            fingerprint=then.fingerprint,
-            classes=then.classes,
-            node_features=replace(whole.node_features, rows=whole.node_features.rows[: then.nodes]),
-            event_features=replace(whole.event_features, rows=whole.event_features.rows[: then.events]),
-            **{name: getattr(whole, name)[: then.events] for name in ("src", "dst", "time", "label")},
+        model.load_state_dict(trained.checkpoint.weights())
+        hold_to_budget(device, config.memory.device)
+        # Mapped, since copying a table to a device would cost a small job more than it saves.
+        alone, nodes = WorkerGroup(device), graph.node_features
+        node_table = TableWithUnseen(nodes, alone, unseen) if unseen else FeatureTable(nodes, alone)
+        tables = InputTables(node_table, FeatureTable(graph.event_features, alone))
+        return cls(
+            trained, cache, graph, Stream.of(graph, shape.time, cache), model.to(device).eval(), tables
         )
-
-    def _time_scale(self) -> TimeScale:
-        return self.trained.checkpoint.shape.time
-
-    def _place_tables(self) -> None:
-        """Mapped, since copying a table to a device would cost a small job more than it saves."""
-        hold_to_budget(self.group.device, self.config.memory.device)
-        nodes, group, unseen = self._whole.node_features, self.group, self._unseen
-        self.node_table = TableWithUnseen(nodes, group, unseen) if unseen else FeatureTable(nodes, group)
-        self.event_table = FeatureTable(self._whole.event_features, group)

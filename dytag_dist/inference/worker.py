@@ -14,8 +14,8 @@ from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.inference.best import Best
 from dytag_dist.inference.ranking import SOURCES_AT_ONCE, Ranker, recalled
-from dytag_dist.inference.scorer import Progress, Scorer
-from dytag_dist.inference.trained import Frozen, Trained
+from dytag_dist.inference.scorer import Scorer
+from dytag_dist.inference.trained import LoadedModel, Trained
 from dytag_dist.inference.unseen import UnseenInputs
 
 Answers = dict[str, np.ndarray]
@@ -23,7 +23,7 @@ _RECALL_ROWS, _RECALL_PAIRS = 20, 100_000  # by default recall is measured on wh
 
 
 @dataclass(frozen=True)
-class Rows:
+class QueryRows:
     """Node numbers and times, in time order."""
 
     src: np.ndarray
@@ -33,7 +33,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Ranking:
+class RecommendOptions:
     top: int
     exclude_linked: bool
     shortlist: int | None  # None scores every destination
@@ -41,16 +41,16 @@ class Ranking:
 
 
 @torch.no_grad()
-def predict_job(trained: Trained, rows: Rows, every_class: bool, control: Control) -> Answers:
+def predict_job(trained: Trained, rows: QueryRows, every_class: bool, control: Control) -> Answers:
     """`score` and `choice` of the likeliest output; with `every_class`, also all `probabilities`."""
     group, scorer, (src, dst, time) = _start(trained, rows, control)
-    kept = scorer.frozen.shape.outputs if every_class else 1
+    kept = trained.checkpoint.shape.outputs if every_class else 1
     score, choice = torch.empty(len(src), dtype=torch.float64), torch.empty_like(src)
     probabilities = score.new_empty(len(src), kept)
     for part in scorer.batches(time, "predict"):
         # In float32, every logit above 17 would give a score of exactly 1.
         logits = scorer.logits(src[part], dst[part, None], time[part])[:, 0].double()
-        found = scorer.frozen.task.probabilities(logits)
+        found = scorer.probabilities(logits)
         (score[part], choice[part]), probabilities[part] = found.max(1), found[:, :kept]
     return _collect(group, score=score, choice=choice, probabilities=probabilities)
 
@@ -59,7 +59,9 @@ def predict_job(trained: Trained, rows: Rows, every_class: bool, control: Contro
 def embed_job(trained: Trained, time: np.ndarray, control: Control) -> Answers:
     """`embedding` of every node, at the one time."""
     nodes = np.arange(trained.dataset.manifest.nodes)
-    group, scorer, (mine, _, times) = _start(trained, Rows(nodes, nodes, time.repeat(len(nodes))), control)
+    group, scorer, (mine, _, times) = _start(
+        trained, QueryRows(nodes, nodes, time.repeat(len(nodes))), control
+    )
     width = scorer.embeddings(torch.zeros(1, dtype=torch.int64), torch.tensor(time)).shape[1]
     embeddings = torch.empty(len(mine), width)
     for part in scorer.batches(times, "embed"):
@@ -68,19 +70,19 @@ def embed_job(trained: Trained, time: np.ndarray, control: Control) -> Answers:
 
 
 @torch.no_grad()
-def recommend_job(trained: Trained, rows: Rows, ranking: Ranking, control: Control) -> Answers:
+def recommend_job(trained: Trained, rows: QueryRows, options: RecommendOptions, control: Control) -> Answers:
     """[rows, top] `dst` and `score`, which is -1 in an empty slot; and the shortlist's `recall` counts."""
     group, scorer, (src, _, time) = _start(trained, rows, control)
-    destinations, first_events = _destinations(scorer.frozen)
-    top = min(ranking.top, len(destinations))
-    checked = _recall_sample(len(rows.src), len(destinations), ranking)[group.share(len(rows.src))]
+    destinations, first_events = _destinations(scorer.loaded)
+    top = min(options.top, len(destinations))
+    checked = _recall_sample(len(rows.src), len(destinations), options)[group.share(len(rows.src))]
     logits, nodes, recall = torch.full((len(src), top), -torch.inf), src.new_zeros(len(src), top), []
-    for part in _groups(time, scorer.progress.advance):
+    for part in _groups(time, scorer.advance):
         sources, moment = src[part], time[part][:1]
         if not len(pool := destinations[first_events < scorer.stream.cuts(moment)]):
             continue
-        ranker = Ranker(scorer, pool, top, exclude_linked=ranking.exclude_linked)
-        size = len(pool) if scorer.decoder else max(top, ranking.shortlist or len(pool))
+        ranker = Ranker(scorer, pool, top, exclude_linked=options.exclude_linked)
+        size = len(pool) if scorer.decoder else max(top, options.shortlist or len(pool))
         best = (
             ranker.shortlisted(sources, moment, size) if size < len(pool) else ranker.exact(sources, moment)
         )
@@ -89,15 +91,13 @@ def recommend_job(trained: Trained, rows: Rows, ranking: Ranking, control: Contr
             found = Best(best.scores[sample], best.places[sample])
             recall.append((*recalled(found, ranker.exact(sources[sample], moment)), int(sample.sum())))
     counts = torch.tensor(recall, dtype=torch.int64).view(-1, 3)
-    scores = scorer.frozen.task.probabilities(logits.double()).masked_fill_(logits == -torch.inf, -1)
+    scores = scorer.probabilities(logits.double()).masked_fill_(logits == -torch.inf, -1)
     return _collect(group, dst=nodes, score=scores, recall=counts)
 
 
-def _start(trained: Trained, rows: Rows, control: Control) -> tuple[WorkerGroup, Scorer, list[Tensor]]:
+def _start(trained: Trained, rows: QueryRows, control: Control) -> tuple[WorkerGroup, Scorer, list[Tensor]]:
     group = WorkerGroup.join(trained.config.cluster.device, trained.config.cluster.timeout)
-    scorer = Scorer(
-        Frozen(trained, WorkerGroup(group.device), rows.unseen), Progress(control, speaks=not group.rank)
-    )
+    scorer = Scorer(LoadedModel.open(trained, group.device, rows.unseen), control, speaks=not group.rank)
     # On every worker, or those with early rows would wait out the last one's replay in a collective.
     scorer.prepare(torch.tensor(rows.time[-1:]))
     share = group.share(len(rows.time))
@@ -121,19 +121,19 @@ def _groups(time: Tensor, advance: Callable[[str, int, int], None]) -> Iterator[
         advance("recommend", done, len(edges))
 
 
-def _destinations(frozen: Frozen) -> tuple[Tensor, Tensor]:
+def _destinations(loaded: LoadedModel) -> tuple[Tensor, Tensor]:
     """Sorted, and the event that first made each one a destination."""
 
     def build(folder: Path) -> None:
-        np.save(folder / "firsts.npy", np.stack(np.unique(frozen.graph.dst, return_index=True)))
+        np.save(folder / "firsts.npy", np.stack(np.unique(loaded.graph.dst, return_index=True)))
 
-    key = {"kind": "first arrivals", "graph": frozen.graph.fingerprint}
-    nodes, events = torch.from_numpy(frozen.cache.arrays(key, build)["firsts"])
+    key = {"kind": "first arrivals", "graph": loaded.graph.fingerprint}
+    nodes, events = torch.from_numpy(loaded.cache.arrays(key, build)["firsts"])
     return nodes, events
 
 
-def _recall_sample(rows: int, destinations: int, ranking: Ranking) -> Tensor:
-    count = ranking.recall_rows
+def _recall_sample(rows: int, destinations: int, options: RecommendOptions) -> Tensor:
+    count = options.recall_rows
     if count is None:
         count = max(1, min(_RECALL_ROWS, _RECALL_PAIRS // destinations))
     return keyed_integers(torch.arange(rows)).argsort().argsort() < count

@@ -11,7 +11,8 @@ from dytag_dist.config.base import Section
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.layers.decoder import PairDecoder
-from dytag_dist.store.memory import StateLayout, Writes
+from dytag_dist.store.memory import Writes
+from dytag_dist.store.state import StateLayout
 from dytag_dist.store.view import GraphView
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
@@ -34,7 +35,7 @@ class Teacher:
 
     name: str  # on Hugging Face, or a folder
     neighbors: int  # earlier events of each end
-    width: int  # of a reading
+    width: int  # of its vector for an event
 
 
 class ModelSettings(Section):
@@ -123,8 +124,8 @@ class Model(nn.Module):
     def forward(self, queries: Queries, plan: Any) -> Output:
         raise NotImplementedError
 
-    def imitation_losses(self, imitation: Tensor, readings: Tensor) -> Tensor:
-        """One loss for each event, from `Output.imitation` and the teacher's readings."""
+    def imitation_losses(self, imitation: Tensor, vectors: Tensor) -> Tensor:
+        """One loss for each event, from `Output.imitation` and the teacher's vectors."""
         raise NotImplementedError
 
     def penalties(self, means: dict[str, Tensor]) -> dict[str, Tensor]:

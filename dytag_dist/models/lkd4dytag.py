@@ -23,7 +23,7 @@ class LKDSettings(TGATSettings):
     layers: int = Field(1, ge=1, le=3, description="Hops of message passing.")
     teacher: str = Field("distilbert/distilgpt2", description="A Hugging Face language model, or its folder.")
     teacher_neighbors: NonNegativeInt = Field(3, description="Earlier events of each end that it reads.")
-    teacher_dim: PositiveInt = Field(128, description="Width at which its readings are stored.")
+    teacher_dim: PositiveInt = Field(128, description="Width at which its vectors are stored.")
     distillation: NonNegativeFloat = Field(1.0, description="Weight of its loss; 0 trains without it.")
 
     @field_validator("teacher")
@@ -74,5 +74,5 @@ class LKD4DyTAG(TGAT):
             output.imitation = self.to_teacher(self.decoder.source(src) * self.decoder.destination(dst))
         return output
 
-    def imitation_losses(self, imitation: Tensor, readings: Tensor) -> Tensor:
-        return self.settings.distillation * (-torch.cosine_similarity(imitation, readings)).exp()
+    def imitation_losses(self, imitation: Tensor, vectors: Tensor) -> Tensor:
+        return self.settings.distillation * (-torch.cosine_similarity(imitation, vectors)).exp()

@@ -12,7 +12,8 @@ from dytag_dist.graph.stream import History
 from dytag_dist.models.base import ModelSettings, ModelShape, NodeModel
 from dytag_dist.models.layers.basic import TimeEncoder, take, with_zero_row
 from dytag_dist.store.features import Rows
-from dytag_dist.store.memory import NodeRows, StateLayout, Writes
+from dytag_dist.store.memory import NodeRows, Writes
+from dytag_dist.store.state import StateLayout
 from dytag_dist.store.view import GraphView, NodeState
 
 

@@ -61,7 +61,7 @@ class MoMentSettings(AttentionSettings):
         return [f"model.{name}" for name, read in is_read.items() if not read]
 
     def check(self, config: Config) -> None:
-        if self.batch_attention and (config.protocol != "published" or config.cluster.workers > 1):
+        if self.batch_attention and (config.rules.causal or config.cluster.workers > 1):
             raise ConfigError(
                 "model.batch_attention leaks the label; it needs protocol=published and one worker"
             )

@@ -11,7 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from dytag_dist.data.dataset import Dataset
-from dytag_dist.distributed.subgroup import WorkerGroup
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import RunError
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.markers import read_marker
@@ -74,7 +74,7 @@ class Checkpoint:
             changed = [f"{key} were {old}, now {new}" for key, old, new in counts if old != new]
             changed.append(f"fingerprint was {then[:12]}, now {now.fingerprint[:12]}")
             raise RunError(
-                f"version {now.version} of {dataset.location} is not the data that this run trained on "
+                f"{dataset} is not the data that this run trained on "
                 f"({'; '.join(changed)}); restore it, or choose another run.dir"
             )
 
@@ -162,14 +162,14 @@ def open_checkpoint(run: RunFolder, step: int) -> Checkpoint:
     return checkpoint
 
 
-def best_step(run: RunFolder) -> int:
+def best_checkpoint(run: RunFolder) -> Checkpoint:
     """Of a finished run, or the best so far of an unfinished one."""
     if metrics := run.metrics():
-        return metrics["best_step"]
+        return open_checkpoint(run, metrics["best_step"])
     newest = Checkpoints(run.checkpoints).newest()
     if newest is None:
         raise RunError(f"{run.location} has no checkpoint yet")
-    return newest.progress.best_step or newest.step
+    return open_checkpoint(run, newest.progress.best_step or newest.step)
 
 
 def folder_name(step: int) -> str:

@@ -13,15 +13,14 @@ from dytag_dist.storage import Location
 INHERITED = ("data", "model", "split", "protocol")
 
 
-def finished_encoder(url: str) -> tuple[Config, int]:
-    """A named run's config, and the step of its best weights."""
+def finished_encoder(url: str) -> Config:
     run = RunFolder(url)
-    config, metrics = run.config(), run.metrics()
+    config = run.config()
     if config.task != TaskConfig():
         raise ConfigError(f"task.encoder_run must be a link-prediction run, and {url} is {config.task.name}")
-    if metrics is None:
+    if run.metrics() is None:
         raise RunError(f"task.encoder_run names {url}, which is unfinished; resume it with `dytag train`")
-    return config, metrics["best_step"]
+    return config
 
 
 def inherit(config: Config, encoder: Config) -> Config:

@@ -1,26 +1,30 @@
 """What the folders of runs, studies and comparisons share: a marker, a config, and names of their own."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args
 
 from dytag_dist.config import Config, load_config, to_yaml, with_changes
 from dytag_dist.errors import RunError
 from dytag_dist.markers import read_marker
 from dytag_dist.storage import Location
 
+FolderKind = Literal["run", "study", "comparison"]
+
+
+def folder_kind(location: Location) -> FolderKind | None:
+    names = location.names()
+    return next((kind for kind in get_args(FolderKind) if f"{kind}.json" in names), None)
+
 
 class JobFolder:
     """Each `Location` attribute of a subclass is a file or folder that its job may overwrite."""
 
-    kind: ClassVar[str]
+    kind: ClassVar[FolderKind]
     format_version: ClassVar[int]
 
     def __init__(self, url: str | Location) -> None:
         self.location = url if isinstance(url, Location) else Location(url)
         self.marker_file = self.location / f"{self.kind}.json"
         self.config_file = self.location / "config.yaml"
-
-    def is_marked(self) -> bool:
-        return self.marker_file.name in self.location.names()
 
     def exists(self) -> bool:
         """Refuses a folder where the job would overwrite somebody's files."""
@@ -44,7 +48,10 @@ class JobFolder:
         self.marker_file.write_json({"format_version": self.format_version, **values})
 
     def config(self) -> Config:
-        if not (self.is_marked() and self.exists()):
+        found = folder_kind(self.location)
+        if (found, self.kind) == ("study", "run"):
+            raise RunError(f"{self.location} is a study; its winner's run is {self.location / 'best'}")
+        if found != self.kind or not self.exists():
             raise RunError(f"there is no {self.kind} at {self.location}")
         config = load_config(self.config_file.url)
         # Format 1 had no such key, and gave no text a prefix.

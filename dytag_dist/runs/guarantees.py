@@ -8,7 +8,7 @@ from dytag_dist.models.registry import model_class
 def waivers(config: Config, model: Model, precision: str | None) -> dict[str, list[str]]:
     kind = model_class(config.model.name)  # `model` may be a classifier around it
     causes = {
-        "causal": {"protocol=published": config.protocol == "published", "a static model": kind.static},
+        "causal": {f"protocol={config.protocol}": not config.rules.causal, "a static model": kind.static},
         "batch-independent": {"attention over the batch": not model.independent},
         "worker-invariant": {
             "train.groups": config.train.groups > 1,

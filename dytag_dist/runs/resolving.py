@@ -61,7 +61,7 @@ def resolve(config: Config) -> ResolvedRun:
         {
             "data": data.model_dump(),
             "model": settings.model_dump(),
-            "split.withheld_nodes": 0.1 * (config.protocol == "published") if withheld is None else withheld,
+            "split.withheld_nodes": config.rules.withheld_nodes if withheld is None else withheld,
             "train.lr": config.train.lr or task.learning_rate or model.learning_rate,
             "train.shuffle": model.shuffles if shuffle is None else shuffle,
             "train.precision": config.train.precision or model.precision,
@@ -122,7 +122,7 @@ def _default_folder(config: Config) -> str:
 
 
 def _with_encoder_settings(config: Config) -> Config:
-    encoder = finished_encoder(str(config.task.encoder_run))[0]
+    encoder = finished_encoder(str(config.task.encoder_run))
     fixed, config = inherit(Config(task=config.task), encoder), inherit(config, encoder)
     if changed := [text for text in differences(fixed, config, PLACE_KEYS) if text.startswith(INHERITED)]:
         raise ConfigError(f"task.encoder_run has fixed these settings: {', '.join(changed)}")

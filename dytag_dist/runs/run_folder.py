@@ -25,11 +25,6 @@ class RunFolder(JobFolder):
         self.checkpoints = self.location / "checkpoints"
         self.tensorboard = self.location / "tensorboard"
 
-    def config(self) -> Config:
-        if "study.json" in self.location.names():
-            raise RunError(f"{self.location} is a study; its winner's run is {self.location / 'best'}")
-        return super().config()
-
     def exists(self) -> bool:
         found = super().exists()
         if not found and self.metrics_file.exists():

@@ -6,22 +6,23 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import DytagError, Preempted
 from dytag_dist.runs.checkpoints import Checkpoint, Checkpoints, File, folder_name
 from dytag_dist.runs.guarded import GuardedLocation
 from dytag_dist.runs.progress import Progress
-from dytag_dist.runs.run_folder import RECORDS
+from dytag_dist.runs.run_folder import RECORDS, RunFolder
 from dytag_dist.store.memory import NodeMemory, Part
-from dytag_dist.training.strategies import Strategy
-from dytag_dist.training.workspace import Workspace
+from dytag_dist.tasks.problem import Problem
 
 
-class Saver:
+class CheckpointWriter:
     """Leaving it as a context manager waits for the writes."""
 
-    def __init__(self, workspace: Workspace, checkpoints: Checkpoints, subgroup: int) -> None:
-        self.workspace, self.checkpoints, self.subgroup = workspace, checkpoints, subgroup
-        self.group = workspace.subgroup.side_channel()
+    def __init__(self, problem: Problem, run: RunFolder, group: WorkerGroup, subgroup: int) -> None:
+        """`group` is for this writer's thread alone."""
+        self.problem, self.checkpoints = problem, Checkpoints(run.checkpoints)
+        self.group, self.subgroup = group, subgroup
         self._thread = ThreadPoolExecutor(1)
         self._pending: list[Future[None]] = []
         self._last_save: list[Future[None]] = []
@@ -52,19 +53,19 @@ class Saver:
     def forget_records(self) -> None:
         self._record_files, self._records_saved = [], 0
 
-    def save(self, strategy: Strategy, memory: NodeMemory | None, progress: Progress) -> None:
+    def save(self, weights: Part, optimizer: Part, memory: NodeMemory | None, progress: Progress) -> None:
         """A collective."""
         for previous in self._last_save:  # or copies of the state could pile up
             previous.result()
-        shared = {"weights": strategy.weights(), "optimizer": strategy.optimizer_state()}
+        shared = {"weights": weights, "optimizer": optimizer}
         nodes = memory.snapshot() if memory else []
         records = list(memory.records_since(self._records_saved)) if memory else []
         self._records_saved = memory.recorded.stop if memory else 0
-        workspace, record_files = self.workspace, self._record_files
+        problem, record_files = self.problem, self._record_files
         about = {
-            "fingerprint": workspace.graph.fingerprint,
-            "counts": {"events": workspace.graph.events, "nodes": workspace.graph.nodes},
-            "shape": asdict(workspace.shape),
+            "fingerprint": problem.graph.fingerprint,
+            "counts": {"events": problem.graph.events, "nodes": problem.graph.nodes},
+            "shape": asdict(problem.shape),
             "progress": asdict(progress),
         }
         self.later(lambda: self._write(about, shared, nodes, records, record_files))
@@ -113,7 +114,7 @@ class Saver:
         except DytagError as error:  # the others wait for this worker's report
             failure = error
         groups: list[dict[str, list[File]]] = [
-            {"nodes": [], "records": []} for _ in range(self.workspace.config.train.groups)
+            {"nodes": [], "records": []} for _ in range(self.problem.config.train.groups)
         ]
         for subgroup, their_nodes, their_records, their_failure in self.group.gather(
             (self.subgroup, node_files, record_files, failure)
@@ -124,5 +125,5 @@ class Saver:
             groups[subgroup]["records"] += their_records
         if rank == 0:
             self.checkpoints.commit(step, about | {"groups": groups})
-            self.checkpoints.prune(self.workspace.config.train.keep_checkpoints, step)
+            self.checkpoints.prune(self.problem.config.train.keep_checkpoints, step)
         self.group.gather(None)  # nobody begins the next checkpoint, or reads this one, before that is done

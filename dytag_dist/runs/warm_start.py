@@ -6,7 +6,7 @@ from dytag_dist.config import Config, with_changes
 from dytag_dist.data.loading import pin_data
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.models.base import ModelShape
-from dytag_dist.runs.checkpoints import Checkpoint, best_step, open_checkpoint
+from dytag_dist.runs.checkpoints import best_checkpoint
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
 from dytag_dist.tasks.registry import TASKS
@@ -21,7 +21,7 @@ def with_origin(config: Config, begun: Config | None) -> Config:
     if begun and begun.train.init_from == url:
         origin, scale = begun, begun.train.time_scale
     else:
-        origin, time = RunFolder(url).config(), _best(url).shape.time
+        origin, time = RunFolder(url).config(), best_checkpoint(RunFolder(url)).shape.time
         scale = (time.unit, time.span)
     inherited = {
         "data": origin.data.model_dump(exclude={"version"}),
@@ -50,7 +50,7 @@ def with_origin(config: Config, begun: Config | None) -> Config:
 
 def load_origin(model: nn.Module, shape: ModelShape, url: str) -> None:
     """Rows for the classes and nodes that an append has added keep their initial values."""
-    checkpoint, weights = _best(url), model.state_dict()
+    checkpoint, weights = best_checkpoint(RunFolder(url)), model.state_dict()
     theirs, then = checkpoint.weights(), checkpoint.shape
     may_grow = {(then.outputs, shape.outputs), (then.nodes, shape.nodes)}
     for name in sorted(theirs.keys() | weights.keys()):
@@ -65,8 +65,3 @@ def load_origin(model: nn.Module, shape: ModelShape, url: str) -> None:
                 f"{new or 'absent'} here); train.init_from needs the same model sizes and input widths"
             )
     model.load_state_dict(weights)
-
-
-def _best(url: str) -> Checkpoint:
-    run = RunFolder(url)
-    return open_checkpoint(run, best_step(run))

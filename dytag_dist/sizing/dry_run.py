@@ -1,7 +1,7 @@
-"""A workspace that has a dataset's shapes and history but none of its vectors: enough to size a run."""
+"""Sizing a run from a dataset's shapes and history, with none of its vectors."""
 
+import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,53 +13,47 @@ from dytag_dist.data.arrays import Features, GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.loading import feature_shapes, open_data
-from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.sizing.requirements import Requirements
-from dytag_dist.training.workspace import Workspace
+from dytag_dist.tasks.problem import Problem
 
 MOST_EVENTS = 10_000_000  # of a longer stream, the last ones stand for all
 
 
-class Outline(Workspace):
-    """Builds its index in `scratch`, and leaves the machine's cache alone."""
+def requirements_of(config: Config) -> Requirements:
+    """Builds its index in a temporary folder, and leaves the machine's cache alone."""
+    dataset = open_data(config.data)[1]
+    with tempfile.TemporaryDirectory(prefix="dytag-plan-") as scratch:
+        cache = MachineCache(CacheConfig(dir=scratch))
+        problem = Problem.of(config, _without_vectors(dataset, config), cache, torch.device("cpu"))
+        required = Requirements.of(problem, training=True)
+    ratio = dataset.manifest.events / required.events
+    # Unless `max_steps` cuts it short, a pass over the whole stream is that much longer.
+    trained = int(ratio * required.trained_events)
+    if (limit := config.train.max_steps) and ratio > 1:
+        trained = min(trained, limit * required.training.batch * config.train.groups)
+    return replace(
+        required,
+        nodes=dataset.manifest.nodes,
+        events=dataset.manifest.events,
+        trained_events=trained,
+        scored_events=int(ratio * required.scored_events),
+    )
 
-    def __init__(self, config: Config, scratch: Path) -> None:
-        self.dataset, self._scratch = open_data(config.data)[1], scratch
-        super().__init__(config, WorkerGroup(torch.device("cpu")), training=True)
 
-    def needs(self) -> Requirements:
-        required, manifest = Requirements.of(self, training=True), self.dataset.manifest
-        ratio = manifest.events / required.events
-        # Unless `max_steps` cuts it short, a pass over the whole stream is that much longer.
-        trained = int(ratio * required.trained_events)
-        if (limit := self.config.train.max_steps) and ratio > 1:
-            trained = min(trained, limit * required.training.batch * self.config.train.groups)
-        return replace(
-            required,
-            nodes=manifest.nodes,
-            events=manifest.events,
-            trained_events=trained,
-            scored_events=int(ratio * required.scored_events),
-        )
-
-    def _open(self) -> tuple[MachineCache, GraphArrays]:
-        manifest, events = self.dataset.manifest, _last_events(self.dataset)
-        nodes, count = manifest.nodes, len(events["src"])
-        if count < manifest.events:
-            distinct, ends = np.unique([events["src"], events["dst"]], return_inverse=True)
-            nodes, (events["src"], events["dst"]) = len(distinct), ends.reshape(2, count)
-        shapes = feature_shapes(self.config.data)
-        graph = GraphArrays(
-            fingerprint=manifest.fingerprint,
-            classes=manifest.classes,
-            node_features=_blank(nodes, shapes.nodes),
-            event_features=_blank(count, shapes.events),
-            **events,
-        )
-        return MachineCache(CacheConfig(dir=str(self._scratch))), graph
-
-    def _place_tables(self) -> None:
-        pass
+def _without_vectors(dataset: Dataset, config: Config) -> GraphArrays:
+    manifest, events = dataset.manifest, _last_events(dataset)
+    nodes, count = manifest.nodes, len(events["src"])
+    if count < manifest.events:
+        distinct, ends = np.unique([events["src"], events["dst"]], return_inverse=True)
+        nodes, (events["src"], events["dst"]) = len(distinct), ends.reshape(2, count)
+    shapes = feature_shapes(config.data)
+    return GraphArrays(
+        fingerprint=manifest.fingerprint,
+        classes=manifest.classes,
+        node_features=_blank(nodes, shapes.nodes),
+        event_features=_blank(count, shapes.events),
+        **events,
+    )
 
 
 def _last_events(dataset: Dataset) -> dict[str, np.ndarray]:

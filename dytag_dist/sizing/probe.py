@@ -6,9 +6,7 @@ and state are stand-ins, so nothing large is read or allocated.
 
 import weakref
 from collections.abc import Callable
-from copy import copy
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,14 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dytag_dist.data.arrays import Features
 from dytag_dist.distributed.group import WorkerGroup
-from dytag_dist.graph.batches import EventBatch
-from dytag_dist.graph.stream import Stream
+from dytag_dist.graph.queries import Queries
+from dytag_dist.models.inputs import prepare_inputs
 from dytag_dist.sizing.hardware import autocast
 from dytag_dist.store.features import FeatureTable
-from dytag_dist.store.memory import NodeMemory, StateHomes
-from dytag_dist.store.table import Route, ShardedTable
-from dytag_dist.training.loader import BatchLoader
-from dytag_dist.training.workspace import Workspace
+from dytag_dist.store.memory import NodeMemory
+from dytag_dist.store.state import IndexClock, StateTables
+from dytag_dist.store.table import ShardedTable
+from dytag_dist.store.view import InputTables
+from dytag_dist.tasks.problem import Problem
 
 _NEGLIGIBLE_BYTES = 16 << 20
 _MOST_BYTES = 128 << 20  # that a probe aims to take; larger batches are extrapolated
@@ -79,13 +78,10 @@ class StepMemory:
 
 
 class Probe:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace = stand_in = copy(workspace)
-        stand_in.group, stand_in.device_streams = _ALONE, {}
-        stand_in.model = stand_in.new_model()
-        stand_in.node_table = _BlankFeatures(*workspace.graph.node_features.vectors.shape)
-        stand_in.event_table = _BlankFeatures(*workspace.graph.event_features.vectors.shape)
-        for weight in stand_in.model.parameters():  # so that gradients are not taken for activations
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.model, graph = problem, problem.new_model(), problem.graph
+        self.tables = InputTables(_BlankFeatures(graph.node_features), _BlankFeatures(graph.event_features))
+        for weight in self.model.parameters():  # so that gradients are not taken for activations
             weight.grad = torch.zeros_like(weight)
 
     def step_memory(
@@ -108,40 +104,37 @@ class Probe:
     def _measure(
         self, events: Tensor, candidates: Callable[[Tensor], Tensor], training: bool
     ) -> tuple[int, int]:
-        workspace, first = self.workspace, int(events[0])
-        model, memory = workspace.model.train(training), self._memory(first)
+        train, stream, model = self.problem.config.train, self.problem.stream, self.model.train(training)
+        memory = self._memory(int(events[0]))
         chosen = candidates(events)  # outside the meter, since the first call may build what it draws from
-        loader = BatchLoader(workspace, workspace.stream, _ALONE, lambda _: chosen, 0)
-        precision = workspace.config.train.precision if training else "fp32"
         with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(training), TensorMeter() as meter:
-            inputs = loader.prepare(EventBatch(events, first))
+            queries = Queries.of(
+                stream.src[events], chosen, stream.time[events], share_columns=model.independent
+            )
+            inputs = prepare_inputs(model, queries, stream, self.tables, train.seed, epoch=0)
             prepared = meter.alive
-            with autocast(precision, _ALONE.device):
-                inputs.view.complete(memory)
-                output = model(inputs.queries, inputs.plan)
-            if output.logits.requires_grad:
-                output.logits.sum().backward()
+            with autocast(train.precision if training else "fp32", _ALONE.device):
+                logits = inputs.score(model, memory).logits
+            if logits is not None and logits.requires_grad:
+                logits.sum().backward()
         return prepared, meter.peak
 
     def _memory(self, event: int) -> NodeMemory | None:
         """As if every event before this one had been written."""
-        layout, stream, features = (
-            self.workspace.model.state,
-            self.workspace.stream,
-            self.workspace.event_table,
-        )
-        if layout is None:
+        if (layout := self.model.state) is None:
             return None
-        no_events, homes = replace(stream, src=stream.src[:0]), StateHomes("host", "host", Path())
-        memory = NodeMemory(layout, 0, no_events, features, _ALONE, homes)
-        memory.stream, memory.window, memory.clock = stream, event, _Clock(stream, event)
-        for table, rows in ((memory.rows, self.workspace.graph.nodes), (memory.records, len(stream.src))):
-            table.shard = torch.zeros(1, table.shard.shape[1]).expand(rows, -1)
+        graph, stream, features = self.problem.graph, self.problem.stream, self.tables.events
+        rows = ShardedTable(torch.zeros(layout.row_width(features.width)).expand(graph.nodes, -1), _ALONE)
+        records = ShardedTable(torch.zeros(layout.record).expand(graph.events, -1), _ALONE)
+        tables = StateTables(rows, IndexClock(stream.index, _ALONE, event), records)
+        memory = NodeMemory(layout, tables, stream, features, _ALONE)
+        memory.window = event
         return memory
 
 
 class _BlankFeatures(FeatureTable):
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, real: Features) -> None:
+        rows, width = real.vectors.shape
         super().__init__(Features(np.zeros(1, np.int64), np.zeros((1, width), np.float16)), _ALONE)
         self._distinct = max(1, rows - 1)
 
@@ -150,12 +143,3 @@ class _BlankFeatures(FeatureTable):
 
     def fetch(self, rows: Tensor) -> Tensor:
         return super().fetch(torch.zeros_like(rows))
-
-
-class _Clock(ShardedTable):
-    def __init__(self, stream: Stream, event: int) -> None:
-        super().__init__(torch.empty(0, 1), _ALONE)
-        self._index, self._event = stream.index, event
-
-    def read(self, route: Route, device: torch.device) -> Tensor:
-        return self._index.latest(route.ids, torch.full_like(route.ids, self._event), 1) + 1

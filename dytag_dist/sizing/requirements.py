@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from dytag_dist.graph.batches import Schedule, as_tensor
-from dytag_dist.graph.epochs import EpochSchedule
 from dytag_dist.sizing.probe import Probe, StepMemory
-from dytag_dist.training.workspace import Workspace
+from dytag_dist.tasks.problem import Problem
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepRequirements:
     """Of training, or of evaluation."""
 
     batch: int = 0  # events in the largest
@@ -34,29 +33,29 @@ class Requirements:
     trained_events: int  # how far one pass of training goes; 0 in a job that only evaluates
     scored_events: int  # in the longest period that is evaluated
     replays_beside_training: bool  # whether validation makes node memory of its own
-    training: Steps
-    evaluation: Steps
+    training: StepRequirements
+    evaluation: StepRequirements
     pair_indexes: int  # that the model reads
 
     @classmethod
-    def of(cls, workspace: Workspace, *, training: bool) -> Self:
-        config, graph, state = workspace.config, workspace.graph, workspace.model.state
-        probe, periods, windows = Probe(workspace), workspace.splits.periods, workspace.windows
-        stream = workspace.stream
+    def of(cls, problem: Problem, *, training: bool) -> Self:
+        config, graph, state = problem.config, problem.graph, problem.model.state
+        probe, periods, windows = Probe(problem), problem.splits.periods, problem.windows
+        stream = problem.stream
         evaluates = config.eval.enabled or not training
-        steps, trained_events, ends_mid_epoch = Steps(), 0, False
+        steps, trained_events, ends_mid_epoch = StepRequirements(), 0, False
         if training:
-            epochs, limit = EpochSchedule(workspace), config.train.max_steps
+            epochs, limit = problem.epochs(), config.train.max_steps
             schedule, trained_events = epochs.schedule, int(epochs.events[:limit].sum())
             last = len(schedule) if config.train.groups > 1 else min(len(schedule), limit or len(schedule))
             batch, end = _largest_batch(schedule, last), int(schedule.bounds[last])
-            candidates = partial(workspace.task.training_candidates, epoch=0)
+            candidates = partial(problem.task.training_candidates, epoch=0)
             events = (
                 epochs.batch(0, 0).events
                 if epochs.shuffled
                 else as_tensor(schedule.events[end - batch : end])
             )
-            steps = Steps(batch, probe.step_memory(events, candidates, training=True))
+            steps = StepRequirements(batch, probe.step_memory(events, candidates, training=True))
             ends_mid_epoch = bool(limit and limit > epochs.steps and limit % epochs.steps)
         mid_epoch = bool(config.eval.every_steps) or config.train.groups > 1 or ends_mid_epoch
         return cls(
@@ -64,28 +63,28 @@ class Requirements:
             graph.events,
             graph.node_features.vectors.nbytes,
             graph.event_features.vectors.nbytes,
-            weights=sum(value.nbytes for value in workspace.model.parameters()),
-            state_row=4 * state.row_width(workspace.shape.event_width) if state else 0,
+            weights=sum(value.nbytes for value in problem.model.parameters()),
+            state_row=4 * state.row_width(problem.shape.event_width) if state else 0,
             record=4 * state.record if state else 0,
             window=0 if windows is None else int(np.diff(windows, append=graph.events).max()),
             trained_events=trained_events,
             scored_events=max(len(periods["validation"]), len(periods["test"])) if evaluates else 0,
             replays_beside_training=training and evaluates and mid_epoch,
             training=steps,
-            evaluation=_evaluation_steps(workspace, probe) if evaluates else Steps(),
+            evaluation=_evaluation_steps(problem, probe) if evaluates else StepRequirements(),
             pair_indexes=sum(
                 bool(index and index.is_built) for index in (stream.pairs, stream.links)
             ),  # by the probe
         )
 
 
-def _evaluation_steps(workspace: Workspace, probe: Probe) -> Steps:
-    period = workspace.splits.periods["validation"]
-    schedule = workspace.schedule(period, workspace.config.eval.batch_size)
+def _evaluation_steps(problem: Problem, probe: Probe) -> StepRequirements:
+    period = problem.splits.periods["validation"]
+    schedule = problem.schedule(period, problem.config.eval.batch_size)
     batch = _largest_batch(schedule, len(schedule))
-    candidates = partial(workspace.task.evaluation_candidates, period="validation")
+    candidates = partial(problem.task.evaluation_candidates, period="validation")
     events = torch.arange(period.stop - batch, period.stop)
-    return Steps(batch, probe.step_memory(events, candidates, training=False))
+    return StepRequirements(batch, probe.step_memory(events, candidates, training=False))
 
 
 def _largest_batch(schedule: Schedule, steps: int) -> int:

@@ -8,8 +8,6 @@ window write is staged, and reaches the table when the next window opens.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -18,29 +16,13 @@ from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.stream import Stream
 from dytag_dist.store.features import FeatureTable, Rows
 from dytag_dist.store.paging import moved_to_disk
-from dytag_dist.store.table import Home, Route, ShardedTable
+from dytag_dist.store.state import StateLayout, StateTables
+from dytag_dist.store.table import Route, ShardedTable
 from dytag_dist.store.transfers import moved
 
 Part = dict[str, Tensor]
 _PART_BYTES = 64 << 20
 _NODE, _ORDER, _COUNT = range(3)  # the columns of a staged write's key
-
-
-@dataclass(frozen=True)
-class StateLayout:
-    """What a model keeps between batches."""
-
-    window: int | None  # events after which a window closes; None for the training batch size
-    memory: int  # floats a node
-    message: int  # floats a pending message, beside its event's features
-    record: int = 0  # floats an event
-    aggregation: Literal["last", "mean", "sum"] = "last"  # a sum has no event features
-    # For a sum: the rate at which each equal part of a message fades, until the node's newest is written.
-    fading: tuple[float, ...] = (0.0,)
-
-    def row_width(self, event_width: int) -> int:
-        # The last message only refers to its event's features; a mean has to hold them.
-        return self.memory + self.message + (event_width if self.aggregation == "mean" else 0)
 
 
 @dataclass(frozen=True)
@@ -63,41 +45,23 @@ class Writes:
     record: Tensor | None = None  # [events, layout.record]
 
 
-@dataclass(frozen=True)
-class StateHomes:
-    nodes: Home
-    records: Home
-    scratch: Path
-    snapshot: Home = "host"
-
-
 class NodeMemory:
     """Every method but `snapshot` is a collective."""
 
     def __init__(
         self,
         layout: StateLayout,
-        nodes: int,
+        tables: StateTables,
         stream: Stream,
         features: FeatureTable,
         group: WorkerGroup,
-        homes: StateHomes,
     ) -> None:
         self.layout, self.stream, self.features, self.group = layout, stream, features, group
-        self.homes = homes
+        self.rows, self.clock, self.records = tables.rows, tables.clock, tables.records
+        self._snapshot_folder = tables.snapshot_folder
         self.window = 0  # events before this one are in the table
         self.recorded = range(0)  # events that may have a record
         self.staged: list[tuple[Tensor, Tensor]] = []
-        zeros = partial(ShardedTable.zeros, group=group, scratch=homes.scratch)
-        self.rows = zeros(nodes, layout.row_width(features.width), "float32", home=homes.nodes)
-        # The last event plus one, which also gives the last-update time. Planning reads it, so on the host.
-        self.clock = zeros(nodes, 1, "int64", home="host")
-        self.records = zeros(
-            len(stream.src) if layout.record else 0,
-            layout.record,
-            "float32",
-            home=homes.records if layout.record else "host",
-        )
 
     def read(self, nodes: Tensor) -> NodeRows:
         """`nodes` are distinct, and on the host, which works out every shape without asking the device."""
@@ -163,8 +127,8 @@ class NodeMemory:
         parts = [{"position": position, "staged_keys": keys, "staged_rows": rows.cpu()}]
         for ids in self._pieces(nodes, self.rows):
             rows = self.rows.get(ids)
-            if self.homes.snapshot == "disk":
-                rows = moved_to_disk(rows, self.homes.scratch)
+            if self._snapshot_folder:
+                rows = moved_to_disk(rows, self._snapshot_folder)
             parts.append({"nodes": ids, "clock": self.clock.get(ids), "rows": rows})
         return parts
 

@@ -6,12 +6,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from dytag_dist.graph.index import TemporalIndex
 from dytag_dist.graph.pairs import PairHistory
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.stream import History, Milestones, Stream
 from dytag_dist.store.features import FeatureTable, Rows
 from dytag_dist.store.memory import NodeMemory, NodeRows
 from dytag_dist.store.transfers import moved
+
+
+@dataclass(frozen=True)
+class InputTables:
+    nodes: FeatureTable
+    events: FeatureTable
+    device_streams: dict[TemporalIndex, Stream] = field(default_factory=dict)  # by the index of the host's
 
 
 @dataclass

@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from dytag_dist.config import Config
 from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.manifest import Manifest
 from dytag_dist.errors import ConfigError
+from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
 from dytag_dist.models.base import Model, ModelShape
@@ -63,8 +65,16 @@ class Task(ABC):
         """What a reader of the figures must know about how they were made."""
         return {}
 
-    def new_model(self, shape: ModelShape) -> Model:
-        return build_model(self.config.model, shape)
+    @classmethod
+    def initial_model(cls, config: Config, shape: ModelShape) -> Model:
+        """With weights that follow from `train.seed`, and so are the same on every worker."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(keyed_integers(config.train.seed)))
+            return cls._build(config, shape)
+
+    @classmethod
+    def _build(cls, config: Config, shape: ModelShape) -> Model:
+        return build_model(config.model, shape)
 
     @abstractmethod
     def training_candidates(self, events: Tensor, epoch: int) -> Tensor:
@@ -86,8 +96,9 @@ class Task(ABC):
     def losses(self, logits: Tensor, targets: Tensor | None) -> Tensor:
         """One loss for each event, from [events, candidates, outputs] logits."""
 
+    @staticmethod
     @abstractmethod
-    def probabilities(self, logits: Tensor) -> Tensor:
+    def probabilities(logits: Tensor) -> Tensor:
         """Of a link, or of each class, from [..., outputs] logits."""
 
     @abstractmethod

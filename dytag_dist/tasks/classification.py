@@ -66,7 +66,8 @@ class EdgeClassification(Task):
         # So that sparse labels weigh as much against a model's penalties as dense ones.
         return losses * (len(self.splits.train_events) / int(self._training_counts.sum()))
 
-    def probabilities(self, logits: Tensor) -> Tensor:
+    @staticmethod
+    def probabilities(logits: Tensor) -> Tensor:
         return logits.softmax(-1)
 
     def outcomes(self, logits: Tensor) -> Tensor:

@@ -12,12 +12,11 @@ from dytag_dist.data.cache import MachineCache
 from dytag_dist.graph.batches import as_tensor
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.negatives import PastPairs, uniform_negatives
+from dytag_dist.models.inputs import EVALUATION_EPOCH
 from dytag_dist.tasks.base import ExtraPairs, Extras, Metrics, Task
 from dytag_dist.tasks.metrics import BINARY_METRICS, RANKING_METRICS, binary_metrics, ranking_metrics
 from dytag_dist.tasks.ranking import Ranking
 from dytag_dist.tasks.slices import event_slices
-
-_EVALUATION_EPOCH = -1
 
 
 class LinkPrediction(Task):
@@ -34,7 +33,7 @@ class LinkPrediction(Task):
     def evaluation_candidates(self, events: Tensor, period: str) -> Tensor:
         draws = self._evaluation_draws(events)
         candidates = self._with_negative(events, self.splits.destinations, draws)
-        if not self._published:
+        if not self.config.rules.inductive_negatives:
             return candidates
         # A third column serves the inductive slices. Elsewhere it repeats the second, which costs nothing.
         negatives = candidates[:, 1].clone()
@@ -70,7 +69,8 @@ class LinkPrediction(Task):
     def losses(self, logits: Tensor, targets: Tensor | None) -> Tensor:
         return (F.softplus(-logits[:, 0, 0]) + F.softplus(logits[:, 1, 0])) / 2
 
-    def probabilities(self, logits: Tensor) -> Tensor:
+    @staticmethod
+    def probabilities(logits: Tensor) -> Tensor:
         return logits.sigmoid()
 
     def outcomes(self, logits: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class LinkPrediction(Task):
     def _measure(self, positive: np.ndarray, negative: np.ndarray) -> dict[str, float]:
         if not len(positive):
             return {}
-        size = self.config.train.batch_size if self._published else len(positive)
+        size = self.config.train.batch_size if self.config.rules.averages_batches else len(positive)
         parts = [
             binary_metrics(positive[start : start + size], negative[start : start + size])
             for start in range(0, len(positive), size)
@@ -103,10 +103,11 @@ class LinkPrediction(Task):
 
     def _with_negative(self, events: Tensor, pool: Tensor, draws: Tensor) -> Tensor:
         true = self.stream.dst[events]
-        return torch.stack([true, uniform_negatives(pool, draws, None if self._published else true)], dim=1)
+        avoided = true if self.config.rules.avoids_true_destination else None
+        return torch.stack([true, uniform_negatives(pool, draws, avoided)], dim=1)
 
     def _evaluation_draws(self, events: Tensor) -> Tensor:
-        return keyed_integers(self.config.split.seed, _EVALUATION_EPOCH, events)
+        return keyed_integers(self.config.split.seed, EVALUATION_EPOCH, events)
 
     @cached_property
     def _past_pairs(self) -> PastPairs:
@@ -115,10 +116,6 @@ class LinkPrediction(Task):
     @cached_property
     def _ranking(self) -> Ranking:
         return Ranking(self.config, self.graph, self.splits)
-
-    @property
-    def _published(self) -> bool:
-        return self.config.protocol == "published"
 
     @cached_property
     def _inductive_destinations(self) -> dict[str, Tensor]:

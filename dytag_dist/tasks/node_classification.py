@@ -25,9 +25,10 @@ class NodeClassification(EdgeClassification):
         embeds_alone = model_class(config.model.name).embeds_alone(model_settings(config.model))
         return config.task.node == "destination" or not embeds_alone
 
-    def new_model(self, shape: ModelShape) -> Model:
-        encoder = super().new_model(replace(shape, outputs=1))
-        return NodeClassifier(encoder, self.config.task, shape)
+    @classmethod
+    def _build(cls, config: Config, shape: ModelShape) -> Model:
+        encoder = super()._build(config, replace(shape, outputs=1))
+        return NodeClassifier(encoder, config.task, shape)
 
     def outcomes(self, logits: Tensor) -> Tensor:
         # Log-odds order cases as probabilities do, and a class near certainty does not round into ties.

@@ -9,10 +9,11 @@ from torch import Tensor
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.graph.batches import as_tensor
 from dytag_dist.models.base import Output
+from dytag_dist.runs.checkpoints import Checkpoint
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.tasks.base import Metrics
 from dytag_dist.training.extra_pairs import ExtraScorer, Outcomes
-from dytag_dist.training.loader import BatchLoader, Inputs
+from dytag_dist.training.loader import BatchLoader, WorkerBatch
 from dytag_dist.training.workspace import Workspace
 
 
@@ -22,20 +23,30 @@ class Evaluator:
     def __init__(self, workspace: Workspace, coordinator: Coordinator) -> None:
         self.workspace, self.coordinator = workspace, coordinator
 
+    def final_figures(self, checkpoint: Checkpoint) -> dict[str, Metrics]:
+        """From the stored checkpoint alone, so that evaluating it again gives the same figures."""
+        workspace, config = self.workspace, self.workspace.config
+        workspace.model.load_state_dict(checkpoint.weights())
+        carried = config.rules.carries_memory and config.train.groups == 1
+        if carried and checkpoint.progress.epoch_step == workspace.epochs().steps:
+            if memory := workspace.new_memory():
+                checkpoint.restore(memory)
+        else:
+            memory = self.replay()
+        periods = ("validation", "test") if config.eval.test else ("validation",)
+        return {period: self.measure(period, memory) for period in periods}
+
     def replay(self, start: int = 0) -> NodeMemory | None:
         """Fresh memory, brought from event `start` to the end of the training period."""
         workspace = self.workspace
-        memory = workspace.new_memory(workspace.group)
-        if memory is None:
+        if (memory := workspace.new_memory()) is None:
             return None
         events: Tensor | range = workspace.splits.periods["train"][start:]
         stream = workspace.stream
-        if workspace.config.protocol == "published":
+        if workspace.config.rules.carries_memory:  # so as training would have left it
             events, stream = workspace.splits.train_events, workspace.train_stream
             events = events[int(torch.searchsorted(events, start)) :]
-        for _ in self.outputs(
-            BatchLoader(workspace, stream, workspace.group, None), events, memory, "replay"
-        ):
+        for _ in self.outputs(workspace.loader(None, stream=stream), events, memory, "replay"):
             pass
         return memory
 
@@ -55,9 +66,7 @@ class Evaluator:
         self, period: str, events: range, memory: NodeMemory | None, scorers: Iterable[ExtraScorer] = ()
     ) -> Tensor:
         workspace, task = self.workspace, self.workspace.task
-        loader = BatchLoader(
-            workspace, workspace.stream, workspace.group, partial(task.evaluation_candidates, period=period)
-        )
+        loader = workspace.loader(partial(task.evaluation_candidates, period=period))
         outcomes = Outcomes()
         for inputs, output in self.outputs(loader, events, memory, period):
             assert output.logits is not None
@@ -69,7 +78,7 @@ class Evaluator:
     @torch.no_grad()
     def outputs(
         self, loader: BatchLoader, events: Tensor | range, memory: NodeMemory | None, stage: str
-    ) -> Iterator[tuple[Inputs, Output]]:
+    ) -> Iterator[tuple[WorkerBatch, Output]]:
         model = self.workspace.model.eval()
         schedule = self.workspace.schedule(events, self.workspace.config.eval.batch_size)
         for done, inputs in enumerate(loader.over(schedule), 1):

@@ -7,7 +7,6 @@ from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.batches import EventBatch
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.tasks.base import ExtraPairs
-from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.workspace import Workspace
 
 _BATCHES_BETWEEN_READS = 32  # reading outcomes waits for the device
@@ -45,9 +44,7 @@ class ExtraScorer:
 
     def __init__(self, workspace: Workspace, pairs: ExtraPairs) -> None:
         self.workspace, self.pairs, self.outcomes = workspace, pairs, Outcomes()
-        self.loader = BatchLoader(
-            workspace, workspace.stream, workspace.group, pairs.candidates, sources=pairs.sources
-        )
+        self.loader = workspace.loader(pairs.candidates, sources=pairs.sources)
         self.size = max(1, 2 * workspace.config.eval.batch_size // pairs.width)
 
     @torch.no_grad()
@@ -57,9 +54,8 @@ class ExtraScorer:
         events = self.pairs.events[first:end]
         parts = (events[start : start + self.size] for start in range(0, len(events), self.size))
         for inputs in self.loader.over(EventBatch(part, batch.window) for part in parts):
-            inputs.view.complete(memory)
-            queries = inputs.queries
-            logits = self.workspace.model(queries, inputs.plan).logits
+            logits, queries = inputs.score(self.workspace.model, memory).logits, inputs.queries
+            assert logits is not None
             self.outcomes.add(inputs.events, self.pairs.outcomes(logits, queries.nodes[queries.dst.queries]))
 
     def found(self) -> tuple[Tensor, Tensor]:

@@ -6,27 +6,28 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
+from dytag_dist.config import Config
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.batches import EventBatch
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.stream import Stream
-from dytag_dist.models.base import Output
+from dytag_dist.models.base import Model, Output
+from dytag_dist.models.inputs import EVALUATION_EPOCH, Forward, ModelInputs, prepare_inputs
 from dytag_dist.store.memory import NodeMemory
-from dytag_dist.store.transfers import SideStream, moved, to_device
-from dytag_dist.store.view import GraphView
-from dytag_dist.training.workspace import Workspace
+from dytag_dist.store.transfers import SideStream, to_device
+from dytag_dist.store.view import InputTables
 
 T = TypeVar("T")
-EVALUATION_EPOCH = -1  # fixed, so that every evaluation draws the same neighbours
+PerEvent = Callable[[Tensor], Tensor]  # from event numbers to a row for each
 _BATCHES_AHEAD = 2
 
 
 @dataclass(frozen=True)
-class Inputs:
+class WorkerBatch(ModelInputs):
     """One worker's part of a batch.
 
     A worker whose share is empty computes a filler event that counts for nothing, so that it still calls
@@ -35,18 +36,14 @@ class Inputs:
 
     batch: EventBatch
     events: Tensor  # its share
-    queries: Queries
-    plan: Any
     targets: Tensor | None
-    view: GraphView
-    readings: Tensor | None = None  # the teacher's, for the loss alone
+    teacher_vectors: Tensor | None  # for the loss alone
 
-    def run(self, forward: Callable[[Queries, Any], Output], memory: NodeMemory | None) -> Output:
+    def run(self, forward: Forward, memory: NodeMemory | None) -> Output:
         """Scores first, and writes after."""
         if memory is not None:
             memory.open_window(self.batch.window)
-        self.view.complete(memory)
-        output = forward(self.queries, self.plan)
+        output = self.score(forward, memory)
         if memory is not None and output.writes is not None:
             memory.stage(self.batch.events, self.events, output.writes)
         return output
@@ -54,49 +51,42 @@ class Inputs:
 
 @dataclass(frozen=True)
 class BatchLoader:
-    workspace: Workspace
+    config: Config
+    model: Model
+    tables: InputTables
     stream: Stream
     group: WorkerGroup  # the workers that share each batch
-    candidates: Callable[[Tensor], Tensor] | None  # None when events are only replayed
+    candidates: PerEvent | None = None  # None when events are only replayed
     epoch: int = EVALUATION_EPOCH
-    sources: Callable[[Tensor], Tensor] | None = None  # in place of the events' own
-    readings: Callable[[Tensor], Tensor] | None = None
+    sources: PerEvent | None = None  # in place of the events' own
+    targets: Callable[[Tensor], Tensor | None] | None = None
+    teacher: PerEvent | None = None
 
-    def over(self, batches: Iterable[EventBatch]) -> Iterator[Inputs]:
+    def over(self, batches: Iterable[EventBatch]) -> Iterator[WorkerBatch]:
         if self.group.device.type == "cuda":
             return self._on_side_stream(batches)
         # Unless it emulates a device, a CPU does without: a thread would compete with the step for its cores.
-        if self.group.device.type == "cpu" and not self.workspace.config.memory.device:
+        if self.group.device.type == "cpu" and not self.config.memory.device:
             return map(self.prepare, batches)
         return ahead(self.prepare, batches)
 
-    def prepare(self, batch: EventBatch) -> Inputs:
-        workspace, stream, device = self.workspace, self.stream, self.group.device
-        share = batch.events[self.group.share(len(batch.events))]
+    def prepare(self, batch: EventBatch) -> WorkerBatch:
+        stream, share = self.stream, batch.events[self.group.share(len(batch.events))]
         events = share if len(share) else batch.filler
-        candidates = self.candidates(events) if self.candidates else stream.dst[events, None]
         queries = Queries.of(
             self.sources(events) if self.sources else stream.src[events],
-            candidates,
+            self.candidates(events) if self.candidates else stream.dst[events, None],
             stream.time[events],
-            share_columns=workspace.model.independent,
+            share_columns=self.model.independent,
             scored=self.candidates is not None,
         )
-        sampled, seed = workspace.device_streams.get(stream.index, stream), workspace.config.train.seed
-        view = GraphView(sampled, workspace.node_table, workspace.event_table, (seed, self.epoch))
-        if sampled is stream:
-            plan = workspace.model.plan(view, queries)
-        else:
-            queries = to_device(queries, device)
-            with device:  # so that a plan need not say where its new tensors go
-                plan = workspace.model.plan(view, queries)
-        view.prefetch()
-        planned = (queries, plan, workspace.task.targets(events))
-        queries, plan, targets = planned if device.type == "cpu" else to_device(planned, device)
-        readings = moved(self.readings(events), device) if self.readings else None
-        return Inputs(batch, share, queries, plan, targets, view, readings)
+        inputs = prepare_inputs(self.model, queries, stream, self.tables, self.config.train.seed, self.epoch)
+        wanted = [read(events) if read else None for read in (self.targets, self.teacher)]
+        return WorkerBatch(
+            inputs.queries, inputs.plan, inputs.view, batch, share, *to_device(wanted, self.group.device)
+        )
 
-    def _on_side_stream(self, batches: Iterable[EventBatch]) -> Iterator[Inputs]:
+    def _on_side_stream(self, batches: Iterable[EventBatch]) -> Iterator[WorkerBatch]:
         # The thread has to end before the streams join.
         with (
             SideStream(self.group.device) as side,

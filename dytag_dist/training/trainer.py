@@ -9,18 +9,17 @@ from torch import Tensor
 
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.errors import DataError
-from dytag_dist.graph.epochs import EpochSchedule
 from dytag_dist.graph.hashing import keyed_integers
-from dytag_dist.runs.checkpoints import Checkpoint, Checkpoints
+from dytag_dist.runs.checkpoints import Checkpoint
 from dytag_dist.runs.logs import RunLog
 from dytag_dist.runs.progress import Progress
 from dytag_dist.runs.run_folder import RunFolder
-from dytag_dist.runs.saving import Saver
+from dytag_dist.runs.saving import CheckpointWriter
 from dytag_dist.runs.warm_start import load_origin
 from dytag_dist.sizing.hardware import autocast, seed_dropout, uses_bf16
 from dytag_dist.training.distillation.teacher import teacher_vectors
 from dytag_dist.training.evaluator import Evaluator
-from dytag_dist.training.loader import BatchLoader, Inputs
+from dytag_dist.training.loader import BatchLoader, WorkerBatch
 from dytag_dist.training.objective import objective
 from dytag_dist.training.strategies import build_strategy, trainable
 from dytag_dist.training.workspace import Workspace
@@ -40,19 +39,16 @@ class Trainer:
         resumed: Checkpoint | None,
         start: Mapping[str, Tensor] | None = None,  # weights that replace some of the initial ones
     ) -> None:
-        self.workspace, self.config, self.group, self.coordinator = (
-            workspace,
-            workspace.config,
-            workspace.group,
-            coordinator,
-        )
-        self.epochs, self.subgroup = EpochSchedule(workspace), self.group.split(self.config.train.groups)
-        self.readings = teacher_vectors(workspace, self.epochs, coordinator)
+        self.workspace, self.config, self.coordinator = workspace, workspace.config, coordinator
+        self.group, subgroups = workspace.group, workspace.config.train.groups
+        self.subgroup = self.group.split(subgroups)
+        self.epochs = workspace.epochs(self.group.rank * subgroups // self.group.size)
+        self.teacher = teacher_vectors(workspace, self.epochs, coordinator)
         self.progress = resumed.progress if resumed else Progress()
-        self.saver = Saver(workspace, Checkpoints(run.checkpoints), self.epochs.subgroup)
+        self.saver = CheckpointWriter(workspace, run, self.group.side_channel(), self.epochs.subgroup)
         self.log = RunLog(run, self.progress, self.group, self.saver.later)
         self.memory = workspace.new_memory(self.subgroup)
-        model = workspace.new_model().train()
+        model = workspace.new_model().to(self.group.device).train()
         self.has_weights = bool(trainable(model))
         self.patience = self.config.train.patience if self.has_weights else 1  # validations would only repeat
         if resumed:
@@ -79,16 +75,18 @@ class Trainer:
             self._validate_last_weights()
         return self.progress.best_step or self.progress.step
 
-    def _train_epoch(self) -> None:
-        workspace, progress, epoch = self.workspace, self.progress, self.progress.epoch
-        candidates = partial(workspace.task.training_candidates, epoch=epoch)
-        loader = BatchLoader(
-            workspace, workspace.train_stream, self.subgroup, candidates, epoch, readings=self.readings
+    def loader(self, epoch: int) -> BatchLoader:
+        workspace, candidates = self.workspace, partial(self.workspace.task.training_candidates, epoch=epoch)
+        return workspace.loader(
+            candidates, stream=workspace.train_stream, group=self.subgroup, epoch=epoch, teacher=self.teacher
         )
+
+    def _train_epoch(self) -> None:
+        progress, epoch = self.progress, self.progress.epoch
         in_bf16 = self.has_weights and uses_bf16(self.config.train.precision, self.group.device)
         progress.precisions = sorted({*progress.precisions, "bf16" if in_bf16 else "fp32"})
         started = time.perf_counter()
-        for inputs in loader.over(self.epochs.batches(epoch, progress.epoch_step)):
+        for inputs in self.loader(epoch).over(self.epochs.batches(epoch, progress.epoch_step)):
             self.log.step(self.step(inputs))
             self.coordinator.advance(
                 f"epoch {epoch + 1}",
@@ -105,14 +103,12 @@ class Trainer:
                     return
             started = time.perf_counter()
 
-    def step(self, inputs: Inputs) -> dict[str, Tensor]:
+    def step(self, inputs: WorkerBatch) -> dict[str, Tensor]:
         progress, group, train = self.progress, self.group, self.config.train
         events = int(self.epochs.events[progress.epoch_step])
-        progress.step, progress.epoch_step, progress.events = (
-            progress.step + 1,
-            progress.epoch_step + 1,
-            progress.events + events,
-        )
+        progress.step += 1
+        progress.epoch_step += 1
+        progress.events += events
         rank = 0 if self.workspace.model.worker_invariant else group.rank  # keyed dropout needs one seed
         seed_dropout(int(keyed_integers(train.seed, progress.step, rank)), group.device)
         with autocast(train.precision, group.device):
@@ -155,7 +151,7 @@ class Trainer:
     def _checkpoint(self) -> None:
         started = time.perf_counter()
         self.log.write()
-        self.saver.save(self.strategy, self.memory, self.progress)
+        self.saver.save(self.strategy.weights(), self.strategy.optimizer_state(), self.memory, self.progress)
         self.progress.seconds += time.perf_counter() - started
         self._set_checkpoint_alarm()
         self.coordinator.stop_if_asked()

@@ -35,12 +35,12 @@ def test_a_plan_gives_the_real_tables_and_builds_nothing(small_dataset, tmp_path
     found = plan(config)
     assert not list(tmp_path.iterdir())
     workspace = open_workspace(config)
-    memory, host, mapped = workspace.new_memory(workspace.group), sizes(found, "host"), sizes(found, "mapped")
+    memory, host, mapped = workspace.new_memory(), sizes(found, "host"), sizes(found, "mapped")
     assert host["node state"] == memory.rows.shard.nbytes
     assert host["event records"] == memory.records.shard.nbytes
     assert host["gradients"] == sum(weight.nbytes for weight in workspace.model.parameters())
-    assert mapped["node features"] == workspace.node_table.vectors.nbytes
-    assert mapped["event features"] == workspace.event_table.vectors.nbytes
+    assert mapped["node features"] == workspace.tables.nodes.vectors.nbytes
+    assert mapped["event features"] == workspace.tables.events.vectors.nbytes
     cached = sum(array.nbytes for array in map(np.load, (tmp_path / "cache").glob("*/*.npy")))
     assert found["per_machine"]["mapped"] == pytest.approx(cached, rel=0.05)
 

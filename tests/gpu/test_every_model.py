@@ -1,7 +1,5 @@
 """Every registered model gives on a GPU what it gives on the CPU."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -11,13 +9,12 @@ from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.inference.trained import Trained
 from dytag_dist.inference.unseen import UnseenInputs
-from dytag_dist.inference.worker import Ranking, Rows, embed_job, predict_job, recommend_job
+from dytag_dist.inference.worker import QueryRows, RecommendOptions, embed_job, predict_job, recommend_job
 from dytag_dist.models.base import NodeModel
 from dytag_dist.models.layers.basic import TimeEncoder
 from dytag_dist.models.registry import MODELS, model_class
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.store.transfers import tensors_in
-from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.trainer import Trainer
 from tests.support.gpu import ON_GPU, assert_same_run, short_config
 from tests.support.runs import open_workspace, train, train_until_stopped
@@ -53,8 +50,8 @@ def answers(run, model, changes):
     src, dst, time = (column[[20, 21, 22, 23]] for column in random_events())
     time[:], dst[-1] = time[-1] + 280, 1 << 32
     unseen = UnseenInputs(dst[-1:], np.zeros(1, np.int64), np.ones((1, 6), np.float16))
-    trained, rows = Trained.open(RunFolder(run), changes), Rows(src, dst, time, unseen)
-    ranking = Ranking(top=3, exclude_linked=True, shortlist=10, recall_rows=1)
+    trained, rows = Trained.open(RunFolder(run), changes), QueryRows(src, dst, time, unseen)
+    ranking = RecommendOptions(top=3, exclude_linked=True, shortlist=10, recall_rows=1)
     found = {
         "predict": predict_job(trained, rows, False, Control())["score"],
         "recommend": recommend_job(trained, rows, ranking, Control())["score"],
@@ -76,8 +73,7 @@ def test_predict_recommend_and_embed(model, on_gpu, on_cpu, tmp_path):
 def prepared_steps(config):
     workspace = open_workspace(config)
     trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
-    candidates = partial(workspace.task.training_candidates, epoch=0)
-    loader = BatchLoader(workspace, workspace.train_stream, workspace.group, candidates, 0)
+    loader = trainer.loader(0)
     gaps = []
     for module in trainer.strategy.model.modules():
         if isinstance(module, TimeEncoder):

@@ -16,7 +16,7 @@ from dytag_dist.experiments.reporting.inspection import inspect_model
 from dytag_dist.graph.stream import Stream
 from dytag_dist.runs.checkpoints import open_checkpoint
 from dytag_dist.runs.run_folder import RunFolder
-from dytag_dist.training import sizing
+from dytag_dist.sizing import estimate
 from tests.support.encoders import assert_near, plain_vectors, save_tiny_encoder, write_text_dataset
 from tests.support.gloo import GlooWorkers
 from tests.support.gpu import ON_GPU, assert_same_run, short_config, train_on
@@ -50,9 +50,9 @@ def mpfa_on_cpu(small_dataset, tmp_path_factory):
 
 
 def train_with_homes(kind, config, homes):
-    place = sizing.place
+    place = estimate.place
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sizing, "place", lambda *given: replace(place(*given), **homes))
+        patch.setattr(estimate, "place", lambda *given: replace(place(*given), **homes))
         return train_on(kind, config)
 
 
@@ -107,7 +107,7 @@ def test_batches_are_sampled_where_the_plan_puts_the_index(
         evaluator(workspace).measure("validation", None)
     assert (item["home"], sampled) == (home, {home == "device"})
     if home == "device":
-        whole, training = workspace.device_streams.values()
+        whole, training = workspace.tables.device_streams.values()
         held = [
             whole.src,
             whole.dst,
@@ -116,7 +116,7 @@ def test_batches_are_sampled_where_the_plan_puts_the_index(
             training.index.keys,
             *whole.pairs._arrays.values(),
         ]
-        held += [workspace.node_table.device_rows, workspace.event_table.device_rows]
+        held += [workspace.tables.nodes.device_rows, workspace.tables.events.device_rows]
         assert 0.75 * item["device"] < sum(tensor.nbytes for tensor in held) <= item["device"]
 
 

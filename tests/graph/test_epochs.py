@@ -6,13 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dytag_dist.errors import ConfigError
-from dytag_dist.graph.epochs import EpochSchedule
 from tests.support.runs import open_workspace, tiny_config, train
 
 
 def batches(dataset, changes, epoch=0):
     workspace = open_workspace(tiny_config(dataset, "unused", "moment", changes))
-    return [batch.events for batch in EpochSchedule(workspace).batches(epoch, 0)]
+    return [batch.events for batch in workspace.epochs().batches(epoch, 0)]
 
 
 @given(

@@ -1,7 +1,6 @@
 """Guarantee 4: a step's memory and work follow the batch and the model, and not the graph."""
 
 import mmap
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -11,7 +10,6 @@ from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.sizing.probe import TensorMeter
-from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.trainer import Trainer
 from tests.support.runs import LINK_MODELS, open_workspace, tiny_config
 from tests.support.streams import random_events, write_stream
@@ -48,8 +46,7 @@ def graphs(tmp_path_factory):
 def metered_steps(config):
     workspace = open_workspace(config)
     trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
-    candidates = partial(workspace.task.training_candidates, epoch=0)
-    loader = BatchLoader(workspace, workspace.train_stream, workspace.group, candidates, 0)
+    loader = trainer.loader(0)
     batches = loader.over(trainer.epochs.batches(0, 0))
     trainer.step(next(batches))
     with WorkMeter() as meter:
@@ -68,10 +65,10 @@ def test_a_step_does_not_grow_with_the_graph(model, graphs, tmp_path):
 
 def held_by_a_worker(config):
     workspace = open_workspace(config)
-    memory, graph, stream = workspace.new_memory(workspace.group), workspace.graph, workspace.stream
+    memory, graph, stream = workspace.new_memory(), workspace.graph, workspace.stream
     tables = (memory.rows, memory.clock, memory.records) if memory else ()
     read_only = [stream.src, stream.dst, stream.time, stream.index.keys, workspace.splits.train_events]
-    for table in (workspace.node_table, workspace.event_table):
+    for table in (workspace.tables.nodes, workspace.tables.events):
         read_only += [table.rows, table.vectors]
         assert table.on_device is None and table.sharded is None
     assert isinstance(graph.node_features.vectors.base, mmap.mmap)

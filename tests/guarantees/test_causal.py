@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from dytag_dist.config import with_changes
-from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import LINK_MODELS, open_workspace, tiny_config
 from tests.support.scoring import evaluator, true_pair_scores
 from tests.support.streams import random_events, write_stream
@@ -46,8 +45,8 @@ def test_scores_ignore_the_other_candidates(model, small_dataset, tmp_path):
         return torch.stack([stream.dst[events], events % 30, stream.src[events]], dim=1)
 
     loader, memory = (
-        BatchLoader(workspace, stream, workspace.group, candidates),
-        workspace.new_memory(workspace.group),
+        workspace.loader(candidates),
+        workspace.new_memory(),
     )
     outputs = evaluator(workspace).outputs(loader, range(240), memory, "test")
     crowded = torch.cat([output.logits[:, 0, 0] for _, output in outputs])

@@ -10,7 +10,6 @@ from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.resolving import resolve
 from dytag_dist.runs.run_folder import RunFolder
-from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.trainer import Trainer
 from tests.support.runs import (
     LINK_MODELS,
@@ -28,7 +27,7 @@ from tests.support.scoring import evaluator
 
 def final_memory(config):
     workspace = open_workspace(config)
-    memory = workspace.new_memory(workspace.group)
+    memory = workspace.new_memory()
     if memory is None:
         return []
     Checkpoints(RunFolder(config.run.dir).checkpoints).newest().restore(memory)
@@ -39,7 +38,7 @@ def final_memory(config):
 def final_scores(config):
     workspace = open_workspace(config)
     workspace.model.load_state_dict(Checkpoints(RunFolder(config.run.dir).checkpoints).newest().weights())
-    events, memory = workspace.splits.periods["validation"], workspace.new_memory(workspace.group)
+    events, memory = workspace.splits.periods["validation"], workspace.new_memory()
     return evaluator(workspace).outcomes("validation", events, memory).numpy()
 
 
@@ -109,9 +108,7 @@ def gradients_of_a_step(config):
     """At the initial weights, after enough steps to fill memory."""
     workspace = open_workspace(config)
     trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
-    loader = BatchLoader(
-        workspace, workspace.stream, workspace.group, lambda e: workspace.task.training_candidates(e, 0), 0
-    )
+    loader = workspace.loader(lambda e: workspace.task.training_candidates(e, 0), 0)
     for _, inputs in zip(range(12), loader.over(trainer.epochs.batches(0, 0)), strict=False):
         trainer.step(inputs)
     return {name: value.grad.numpy() for name, value in trainer.strategy.parameters.items()}

@@ -19,7 +19,6 @@ from dytag_dist.models.layers import basic
 from dytag_dist.models.registry import build_model
 from dytag_dist.models.tpnet import random_vectors
 from dytag_dist.store.view import GraphView
-from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import open_workspace, tiny_config
 from tests.support.streams import random_events, write_stream
 
@@ -65,10 +64,8 @@ def batches(workspace):
     def candidates(events):
         return torch.stack([stream.dst[events], events % 50, stream.dst[events], stream.src[events]], dim=1)
 
-    memory = workspace.new_memory(workspace.group)
-    for inputs in BatchLoader(workspace, stream, workspace.group, candidates).over(
-        Schedule(range(EVENTS), 13, workspace.windows)
-    ):
+    memory = workspace.new_memory()
+    for inputs in workspace.loader(candidates).over(Schedule(range(EVENTS), 13, workspace.windows)):
         yield inputs.batch, candidates(inputs.events), inputs.run(workspace.model, memory)
 
 
@@ -218,7 +215,7 @@ class Plain:
     def walks(self, node, time):
         """As the model draws them, checked to lead back in time through real events."""
         workspace = self.workspace
-        view = GraphView(workspace.stream, workspace.node_table, workspace.event_table, (0, -1))
+        view = GraphView(workspace.stream, workspace.tables.nodes, workspace.tables.events, (0, -1))
         steps = self.model.walk(
             view, Queries.of(torch.tensor([node]), torch.tensor([[node]]), torch.tensor([time]))
         )
@@ -318,12 +315,10 @@ def test_scores_equal_the_plain_form_and_every_parameter_learns(
 def test_a_batch_without_history_reaches_every_parameter_in_bf16(name, settings, datasets, tmp_path):
     """Distributed training waits for a gradient of each."""
     workspace = prepared(datasets[6, 5], tmp_path, name, settings | {"dropout": 0.2})
-    loader = BatchLoader(
-        workspace, workspace.stream, workspace.group, lambda ids: workspace.stream.dst[ids, None]
-    )
+    loader = workspace.loader(lambda ids: workspace.stream.dst[ids, None])
     with torch.autocast("cpu", torch.bfloat16):
         inputs = loader.prepare(Schedule(range(1), 1)[0])
-        output = inputs.run(workspace.model, workspace.new_memory(workspace.group))
+        output = inputs.run(workspace.model, workspace.new_memory())
     output.logits.sum().backward()
     for key, value in workspace.model.named_parameters():
         assert value.grad is not None and value.grad.isfinite().all(), key

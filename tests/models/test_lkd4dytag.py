@@ -10,9 +10,8 @@ from dytag_dist.data.writer import DatasetWriter
 from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.errors import DataError
-from dytag_dist.graph.epochs import EpochSchedule
 from dytag_dist.runs.run_folder import RunFolder
-from dytag_dist.training import readings
+from dytag_dist.training.distillation import teacher
 from dytag_dist.training.distillation.prompts import Prompts
 from tests.support.encoders import plain_vectors, save_tiny_encoder, scaled
 from tests.support.runs import assert_same_steps, figures, open_workspace, step_values, tiny_config, train
@@ -49,9 +48,7 @@ def taught(reviews, tmp_path):
 
 
 def read(workspace):
-    return readings.teacher_vectors(
-        workspace, EpochSchedule(workspace), Coordinator(Control(), workspace.group)
-    )
+    return teacher.teacher_vectors(workspace, workspace.epochs(), Coordinator(Control(), workspace.group))
 
 
 def test_a_prompt_holds_the_event_and_strictly_earlier_ones(taught, reviews):
@@ -63,7 +60,7 @@ def test_a_prompt_holds_the_event_and_strictly_earlier_ones(taught, reviews):
     ]
 
 
-def test_readings_keep_the_angles_between_the_language_models_own_states(taught, reviews):
+def test_the_teachers_vectors_keep_the_angles_between_the_language_models_own_states(taught, reviews):
     workspace = open_workspace(taught(changes={"model.teacher_dim": 2048}))
     events = workspace.splits.train_events
     prompts = Prompts(Dataset.open(reviews[0]), workspace.stream, 1).of(events)
@@ -88,7 +85,7 @@ def test_no_score_needs_the_teacher(taught):
     assert torch.equal(true_pair_scores(open_workspace(absent)), true_pair_scores(open_workspace(config)))
 
 
-def test_three_workers_agree_with_one_on_cached_readings(taught, gloo):
+def test_three_workers_agree_with_one_on_cached_vectors(taught, gloo):
     alone, shared = (taught(name, {"train.batch_size": 2, "train.epochs": 1}) for name in "ab")
     expected = figures(train(alone))
     assert figures(gloo.run(3, train, shared)[0]) == pytest.approx(expected, abs=0.03)
@@ -96,7 +93,7 @@ def test_three_workers_agree_with_one_on_cached_readings(taught, gloo):
 
 
 def test_only_the_parts_that_training_reaches_are_read(taught, reviews, monkeypatch):
-    monkeypatch.setattr(readings, "PART_EVENTS", 10)
+    monkeypatch.setattr(teacher, "PART_EVENTS", 10)
     workspace = open_workspace(taught(changes={"model.teacher": reviews[1], "train.max_steps": 2}))
     of = read(workspace)
     assert [part.tolist() for part in of.__self__.parts] == [list(range(10)), list(range(10, 19))]

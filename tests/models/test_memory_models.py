@@ -6,7 +6,6 @@ from torch import nn
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.batches import Schedule
 from dytag_dist.models.layers.basic import take
-from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import MEMORY_MODELS, open_workspace, tiny_config, train
 from tests.support.streams import random_events, write_stream
 
@@ -21,10 +20,8 @@ MPFA_VARIANTS = [
 
 def step_in_mid_stream(workspace):
     """The inputs and the output of a batch that finds memory filled."""
-    loader = BatchLoader(
-        workspace, workspace.stream, workspace.group, lambda e: workspace.task.training_candidates(e, 0)
-    )
-    memory = workspace.new_memory(workspace.group)
+    loader = workspace.loader(lambda e: workspace.task.training_candidates(e, 0))
+    memory = workspace.new_memory()
     for inputs in loader.over(Schedule(range(120), 16, workspace.windows)):
         output = inputs.run(workspace.model, memory)
     return inputs, output

@@ -11,7 +11,6 @@ from dytag_dist.graph.queries import Queries
 from dytag_dist.models.layers.evidence import Counting
 from dytag_dist.sizing.hardware import autocast
 from dytag_dist.store.view import GraphView
-from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.objective import objective
 from tests.support.runs import open_workspace, tiny_config, train
 from tests.support.scoring import true_pair_scores
@@ -141,7 +140,7 @@ def test_the_evidence_matches_a_scan(seed, tmp_path):
     )  # the last as `predict` numbers a new one
     times = random.choice(graph.time, 40) + random.integers(2, size=40)
     queries = Queries.of(torch.tensor(src), torch.tensor(dst)[:, None], torch.tensor(times))
-    view = GraphView(workspace.stream, workspace.node_table, workspace.event_table, (0, 0))
+    view = GraphView(workspace.stream, workspace.tables.nodes, workspace.tables.events, (0, 0))
     ends = torch.cat([queries.src.queries, queries.dst.queries], dim=1)
     found = Counting(view, queries, ends, PARTNERS).evidence(["history", "shared", "walks"])
     assert found.of_partners.isfinite().all()  # an empty slot's weight is 0, which would not hide a NaN
@@ -176,9 +175,7 @@ def test_every_parameter_learns_in_bf16(off, widths, batch, tmp_path):
     dataset = write_stream(tmp_path / "data", *random_events(), node_width=widths[0], event_width=widths[1])
     workspace = open_workspace(config_of(dataset, tmp_path, {f"model.{off}": False} if off else {}))
     task, model = workspace.task, workspace.model
-    loader = BatchLoader(
-        workspace, workspace.stream, workspace.group, lambda events: task.training_candidates(events, 0)
-    )
+    loader = workspace.loader(lambda events: task.training_candidates(events, 0))
     inputs = loader.prepare(workspace.schedule(range(240), 16 if batch else 1)[batch])
     with autocast("bf16", workspace.group.device):
         output = inputs.run(model, None)

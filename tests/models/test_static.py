@@ -10,7 +10,6 @@ from dytag_dist.models.gat import GATLayer
 from dytag_dist.models.graphsage import MeanLayer
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.run_folder import RunFolder
-from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import STATIC_MODELS, open_workspace, step_values, tiny_config, train
 from tests.support.streams import random_events, write_stream
 
@@ -18,9 +17,7 @@ every_model = pytest.mark.parametrize("model", STATIC_MODELS)
 
 
 def inputs_of(workspace, events):
-    loader = BatchLoader(
-        workspace, workspace.stream, workspace.group, lambda ids: workspace.stream.dst[ids, None]
-    )
+    loader = workspace.loader(lambda ids: workspace.stream.dst[ids, None])
     return loader.prepare(EventBatch(events, int(events[0])))
 
 

@@ -13,7 +13,7 @@ from dytag_dist.errors import Preempted, RunError
 from dytag_dist.runs import logs
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.run_folder import RunFolder
-from dytag_dist.runs.saving import Saver
+from dytag_dist.runs.saving import CheckpointWriter
 from tests.support.runs import figures, step_values, tiny_config, train, train_until_stopped
 from tests.support.streams import random_events, write_stream
 
@@ -143,9 +143,9 @@ def test_a_stop_during_validation_keeps_the_checkpoint_that_was_queued(small_dat
         threading.Timer(0.2, leaving.set).start()
         return exit_saver(*args)
 
-    leaving, write, exit_saver = threading.Event(), logs.RunLog._write, Saver.__exit__
+    leaving, write, exit_saver = threading.Event(), logs.RunLog._write, CheckpointWriter.__exit__
     monkeypatch.setattr(logs.RunLog, "_write", held_back_write)
-    monkeypatch.setattr(Saver, "__exit__", leave)
+    monkeypatch.setattr(CheckpointWriter, "__exit__", leave)
     monkeypatch.setattr("dytag_dist.distributed.coordinator._SECONDS_BETWEEN_MESSAGES", -1)
     config = tiny_config(small_dataset, tmp_path, changes={"eval.batch_size": 4})
     with pytest.raises(Preempted):

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from dytag_dist.api.runs import train
 
+from dytag_dist.api.training import train
 from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ConfigError, RunError, StorageError
 from dytag_dist.runs import lease as leases

@@ -5,15 +5,13 @@ from hypothesis import strategies as st
 
 from dytag_dist.api.planning import plan
 from dytag_dist.distributed.control import Control
-from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import Preempted, RunError
 from dytag_dist.sizing.estimate import estimate
 from dytag_dist.sizing.hardware import Machine
 from dytag_dist.sizing.placement import Placement, Room, TableSizes, place
 from dytag_dist.sizing.requirements import Requirements
-from dytag_dist.training.workspace import Workspace
 from tests.support.budgets import with_room
-from tests.support.runs import assert_same_figures, figures, step_values, tiny_config, train
+from tests.support.runs import assert_same_figures, figures, open_workspace, step_values, tiny_config, train
 from tests.support.streams import random_events, write_stream
 
 SIZES = TableSizes(node_features=40, event_features=400, node_state=20, records=50, snapshot=20)
@@ -68,7 +66,7 @@ def unbudgeted(dataset, tmp_path_factory):
 
 
 def placement_of(config):
-    return Workspace(config, WorkerGroup.join(config.cluster.device), training=True).placement
+    return open_workspace(config, training=True).placement
 
 
 @pytest.mark.parametrize(
@@ -123,7 +121,7 @@ def test_a_run_that_cannot_fit_says_so_before_it_writes(key, cause, dataset, tmp
 
 def test_only_what_was_measured_can_refuse_a_run_on_a_gpu(dataset, tmp_path):
     config = mpfa(dataset, tmp_path)
-    needs = Requirements.of(Workspace(config, WorkerGroup.join("cpu")), training=True)
+    needs = Requirements.of(open_workspace(config), training=True)
     small, tiny = (
         estimate(needs, config, Machine(True, size, 1 << 30, 1 << 30, 1), 1) for size in (1 << 29, 1 << 10)
     )

@@ -15,7 +15,6 @@ from dytag_dist.graph.queries import Queries
 from dytag_dist.store.features import Rows
 from dytag_dist.store.memory import NodeRows
 from dytag_dist.store.view import GraphView
-from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import MEMORY_MODELS, open_workspace, tiny_config
 from tests.support.scoring import evaluator
 from tests.support.streams import write_stream
@@ -54,12 +53,12 @@ class Reference:
                 in_window = 0
             src, dst, time = (column[event : event + 1] for column in (stream.src, stream.dst, stream.time))
             queries = Queries.of(src, dst[:, None], time)
-            view = GraphView(stream, workspace.node_table, workspace.event_table, (0, -1))
+            view = GraphView(stream, workspace.tables.nodes, workspace.tables.events, (0, -1))
             plan = workspace.model.plan(view, queries)
             view.prefetch()
             view.complete(self)
             output = workspace.model(queries, plan)
-            features = workspace.event_table.vectors[workspace.event_table.rows[event]].float()
+            features = workspace.tables.events.vectors[workspace.tables.events.rows[event]].float()
             for end, node in enumerate((src.item(), dst.item())):
                 self.inbox[node].append(
                     (output.writes.memory[end], output.writes.message[end], features, event)
@@ -91,8 +90,8 @@ def contents(memory, workspace):
 
 def through_the_store(config):
     workspace = open_workspace(config)
-    stream, memory = workspace.stream, workspace.new_memory(workspace.group)
-    loader = BatchLoader(workspace, stream, workspace.group, lambda events: stream.dst[events, None])
+    stream, memory = workspace.stream, workspace.new_memory()
+    loader = workspace.loader(lambda events: stream.dst[events, None])
     scores = torch.zeros(workspace.graph.events)
     for inputs, output in evaluator(workspace).outputs(loader, range(len(scores)), memory, "test"):
         scores[inputs.events] = output.logits[: len(inputs.events), 0, 0]
@@ -153,8 +152,8 @@ def test_awkward_streams(case, model, gloo, tmp_path):
 
 def exchanges_in_a_step(config):
     workspace = open_workspace(config)
-    memory, stream = workspace.new_memory(workspace.group), workspace.stream
-    loader = BatchLoader(workspace, stream, workspace.group, lambda events: stream.dst[events, None])
+    memory, stream = workspace.new_memory(), workspace.stream
+    loader = workspace.loader(lambda events: stream.dst[events, None])
     first, second = loader.over(list(workspace.schedule(range(100), 100))[:2])
     first.run(workspace.model, memory)
     with patch.object(WorkerGroup, "exchange", autospec=True, side_effect=WorkerGroup.exchange) as exchange:

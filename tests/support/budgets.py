@@ -2,7 +2,7 @@
 
 from dytag_dist.api.planning import plan
 from dytag_dist.config import with_changes
-from dytag_dist.training import sizing
+from dytag_dist.sizing.estimate import MARGIN
 
 TABLES = ("node features", "event features", "node state", "event records", "checkpoint's copy of state")
 
@@ -12,7 +12,7 @@ def with_room(config, device, host=None):
     roomy = plan(with_changes(config, {"memory.device": "1GiB"}))
     tables = [item for item in roomy["items"] if item["name"] in TABLES]
     working = roomy["per_worker"]["device"] - sum(item["device"] for item in tables)
-    changes = {"memory.device": int((working + device) / (1 - sizing.MARGIN)) + 1}
+    changes = {"memory.device": int((working + device) / (1 - MARGIN)) + 1}
     if host is not None:
         in_tables = config.cluster.workers * sum(item["device"] + item["host"] for item in tables)
         changes["memory.host"] = roomy["per_machine"]["host"] - in_tables + host

@@ -18,6 +18,7 @@ import psutil
 from dytag_dist import cli
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.models.mpfa import MPFA
+from dytag_dist.runs import lease
 
 REPEATS = int(os.environ.get("DYTAG_FAULT_REPEATS", 1))
 PATIENCE = 400

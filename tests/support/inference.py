@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 import dytag_dist as dytag
-from dytag_dist.runs.checkpoints import best_step, open_checkpoint
+from dytag_dist.runs.checkpoints import best_checkpoint
 from dytag_dist.runs.run_folder import RunFolder
 from tests.support.runs import open_workspace, tiny_config
 from tests.support.scoring import true_pair_logits
@@ -34,7 +34,7 @@ def short_run(dataset, folder, model="moment", changes=None):
 
 def best_weights(run):
     folder = RunFolder(run.path)
-    return open_checkpoint(folder, best_step(folder)).weights()
+    return best_checkpoint(folder).weights()
 
 
 def evaluation_scores(run, config=None):

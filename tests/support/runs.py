@@ -10,8 +10,8 @@ from dytag_dist.errors import Preempted
 from dytag_dist.models.registry import MODELS, model_class
 from dytag_dist.runs.resolving import resolve
 from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.training import workspace
 from dytag_dist.training.worker import train_job
-from dytag_dist.training.workspace import Workspace
 
 STATIC_MODELS = [name for name in MODELS if model_class(name).static]
 LINK_MODELS = [name for name in MODELS if name not in STATIC_MODELS]
@@ -34,8 +34,8 @@ def tiny_config(dataset, run, model="moment", changes=None):
     return resolve(with_changes(with_changes(Config(), settings), changes or {})).config
 
 
-def open_workspace(config):
-    return Workspace(config, WorkerGroup.join(config.cluster.device))
+def open_workspace(config, training=False):
+    return workspace.open_workspace(config, WorkerGroup.join(config.cluster.device), training=training)
 
 
 def train(config, control=None):

@@ -5,7 +5,6 @@ import torch
 from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.training.evaluator import Evaluator
-from dytag_dist.training.loader import BatchLoader
 
 
 def evaluator(workspace):
@@ -19,8 +18,6 @@ def true_pair_scores(workspace, events=None):
 def true_pair_logits(workspace, events=None):
     """The logits of every event's true pair, from empty memory at the stream's start."""
     events = range(workspace.graph.events) if events is None else events
-    loader = BatchLoader(
-        workspace, workspace.stream, workspace.group, lambda ids: workspace.stream.dst[ids, None]
-    )
-    outputs = evaluator(workspace).outputs(loader, events, workspace.new_memory(workspace.group), "test")
+    loader = workspace.loader(lambda ids: workspace.stream.dst[ids, None])
+    outputs = evaluator(workspace).outputs(loader, events, workspace.new_memory(), "test")
     return torch.cat([output.logits[:, 0] for _, output in outputs])

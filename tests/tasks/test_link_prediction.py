@@ -9,7 +9,6 @@ from dytag_dist.errors import ConfigError
 from dytag_dist.graph.batches import EventBatch, as_tensor
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.tasks.ranking import standings
-from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import figures, open_workspace, tiny_config, train
 from tests.support.scoring import evaluator, true_pair_scores
 from tests.support.streams import write_stream
@@ -25,7 +24,7 @@ def flat(metrics):
 @torch.no_grad()
 def score_alone(workspace, event, source, destinations):
     ends = {"candidates": lambda _: destinations[None], "sources": lambda _: source[None]}
-    loader = BatchLoader(workspace, workspace.stream, workspace.group, **ends)
+    loader = workspace.loader(**ends)
     inputs = loader.prepare(EventBatch(torch.tensor([event]), event))
     return inputs.run(workspace.model.eval(), None).logits[0, :, 0]
 
@@ -53,7 +52,7 @@ def test_ranking_in_small_parts_equals_scoring_all_candidates_at_once(protocol, 
     candidates = workspace.task.extra_pairs(as_tensor(period), "validation", selecting=False)[
         "ranks"
     ].candidates
-    loader = BatchLoader(workspace, workspace.stream, workspace.group, candidates)
+    loader = workspace.loader(candidates)
     outputs = evaluator(workspace).outputs(loader, period, evaluator(workspace).replay(), "validation")
     scores = torch.cat([output.logits[..., 0] for _, output in outputs])
     ranks = (scores >= scores[:, :1]).sum(1).numpy()

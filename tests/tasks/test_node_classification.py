@@ -11,7 +11,6 @@ from dytag_dist.graph.batches import EventBatch
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.resolving import resolve
 from dytag_dist.runs.run_folder import RunFolder
-from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import (
     LINK_MODELS,
     assert_same_figures,
@@ -54,11 +53,9 @@ def test_one_command_trains_an_encoder_and_then_only_a_classifier(model, end, wr
 @pytest.mark.parametrize("model", [name for name in LINK_MODELS if name != "edgebank"])
 def test_every_model_with_weights_gives_classes(model, task, small_dataset, tmp_path):
     workspace = open_workspace(tiny_config(small_dataset, tmp_path, model, {"task.name": task}))
-    loader = BatchLoader(
-        workspace, workspace.stream, workspace.group, lambda ids: workspace.stream.dst[ids, None]
-    )
+    loader = workspace.loader(lambda ids: workspace.stream.dst[ids, None])
     inputs = loader.prepare(EventBatch(torch.arange(100, 110), 100))
-    logits = inputs.run(workspace.model, workspace.new_memory(workspace.group)).logits
+    logits = inputs.run(workspace.model, workspace.new_memory()).logits
     assert workspace.task.classes == ("even", "odd")
     torch.testing.assert_close(workspace.task.probabilities(logits).sum(2), torch.ones(10, 1))
     assert logits.shape[2] == 2

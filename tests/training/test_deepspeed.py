@@ -111,7 +111,7 @@ def test_dropout_and_autocast_reach_the_model(precision, plain, small_dataset, t
 
 def floats_held(config):
     workspace = open_workspace(config)
-    strategy = build_strategy(config, workspace.new_model(), workspace.group, {})
+    strategy = build_strategy(config, workspace.model, workspace.group, {})
     weights = [strategy.unit.vector, *strategy.model.parameters()]
     held = sum(value.untyped_storage().nbytes() // 4 for value in weights)
     strategy.close()

@@ -158,7 +158,7 @@ def test_a_metric_without_events_is_an_error(tmp_path):
 
 
 def events_by_epoch(config):
-    epochs = EpochSchedule(open_workspace(config))
+    epochs = open_workspace(config).epochs()
     return [
         [event for batch in epochs.batches(epoch, 0) for event in batch.events.tolist()] for epoch in (0, 1)
     ]

@@ -53,7 +53,7 @@ class Jobs(Protocol[K]):
     def failed(self, key: K, error: DytagError) -> None: ...
 
     def should_stop(self) -> bool:
-        """DistinctQueries several times a second. True abandons every job, at its last checkpoint."""
+        """Asked several times a second. True abandons every job, at its last checkpoint."""
 
 
 def run_in_parallel(

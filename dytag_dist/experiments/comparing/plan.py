@@ -16,7 +16,7 @@ MEMORY_FILE = "memory.json"
 
 
 @dataclass
-class Run:
+class PlannedRun:
     config: Config  # resolved
     folder: RunFolder
     cells: list[Cell] = field(default_factory=list)  # several, where sweeps meet
@@ -37,7 +37,7 @@ class Run:
             cell.memory_bytes = memory["bytes"] if memory.get("steps") == metrics["steps"] else None
 
 
-class Plan:
+class ComparisonPlan:
     """Every slip in any run's config is refused here, before the first one starts."""
 
     def __init__(self, grid: Grid, folder: ComparisonFolder) -> None:
@@ -52,17 +52,17 @@ class Plan:
             ):
                 self._begun[entry.dataset, entry.config.data] = stored.config
                 self._versions[entry.dataset] = stored.config.data.version
-        self.runs: dict[str, Run] = {}
+        self.runs: dict[str, PlannedRun] = {}
         resolved: dict[str, ResolvedRun] = {}
         for entry in entries:
             if entry.folder not in resolved:
                 run = resolved[entry.folder] = self._resolved(entry)
-                self.runs[entry.folder] = Run(run.config, run.folder)
+                self.runs[entry.folder] = PlannedRun(run.config, run.folder)
         cells = [self._cell(entry) for entry in entries]
         self.results = Results(
             grid.config.task.name, grid.settings.period, grid.metrics, grid.reference, cells
         )
-        self.waiting: list[Run] = []
+        self.waiting: list[PlannedRun] = []
         for name, run in resolved.items():
             if metrics := run.result():
                 self.runs[name].record(metrics, self.results.period)

@@ -15,7 +15,7 @@ import torch
 from dytag_dist.config import Config
 from dytag_dist.distributed.control import Control
 from dytag_dist.errors import DytagError, Preempted, RunError
-from dytag_dist.experiments.comparing.plan import MEMORY_FILE, Plan, Run
+from dytag_dist.experiments.comparing.plan import MEMORY_FILE, ComparisonPlan, PlannedRun
 from dytag_dist.experiments.comparing.results import Results
 from dytag_dist.experiments.tracking import tracked_run
 from dytag_dist.runs.lease import Lease
@@ -31,7 +31,9 @@ _SECONDS_BETWEEN_SAVES = 30
 class Comparison:
     """The jobs of a cluster's pool, keyed by their place in the queue."""
 
-    def __init__(self, plan: Plan, held: Lease, control: Control, save: Callable[[Results], None]) -> None:
+    def __init__(
+        self, plan: ComparisonPlan, held: Lease, control: Control, save: Callable[[Results], None]
+    ) -> None:
         self.plan, self._held, self._control, self._save = plan, held, control, save
         self.waiting = deque(range(len(plan.waiting)))
         self._trackers: dict[int, ExitStack] = {}
@@ -93,7 +95,7 @@ class Comparison:
             self._trackers.popitem()[1].__exit__(Preempted, Preempted("stopped"), None)
         self._save(self.plan.results)
 
-    def _end(self, run: Run, level: int, outcome: str) -> None:
+    def _end(self, run: PlannedRun, level: int, outcome: str) -> None:
         self._ended += 1
         logger.log(level, "[%d/%d] %s: %s", self._ended, len(self.plan.runs), run.cells[0].label, outcome)
         if time.monotonic() - self._saved > _SECONDS_BETWEEN_SAVES:

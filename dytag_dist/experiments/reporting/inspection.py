@@ -14,9 +14,7 @@ from dytag_dist.runs.checkpoints import Checkpoint
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.tasks.slices import event_slices
 from dytag_dist.training.evaluator import Evaluator
-from dytag_dist.training.loader import BatchLoader
-from dytag_dist.training.worker import require_same_data
-from dytag_dist.training.workspace import Workspace
+from dytag_dist.training.workspace import open_workspace
 
 EVENTS = 1000
 _ATTENTION = "_attention"  # ends the name of weights over a node's history; other details are tokens
@@ -35,13 +33,13 @@ class Inspection:
 def inspect_model(config: Config, checkpoint: Checkpoint, control: Control) -> Inspection | None:
     """None if the model shows nothing."""
     group = WorkerGroup.join(config.cluster.device)
-    workspace = Workspace(config, group)
-    require_same_data(checkpoint, workspace)
+    workspace = open_workspace(config, group)
+    workspace.require_fit(checkpoint)
     evaluator, events = (
         Evaluator(workspace, Coordinator(control, group)),
         workspace.splits.periods["validation"],
     )
-    names = _details(evaluator, events[:1], workspace.new_memory(group))[0]  # before paying for a replay
+    names = _details(evaluator, events[:1], workspace.new_memory())[0]  # before paying for a replay
     if not names:
         return None
     tokens = [name for name in names if not name.endswith(_ATTENTION)]
@@ -59,7 +57,7 @@ def inspect_model(config: Config, checkpoint: Checkpoint, control: Control) -> I
 def _details(evaluator: Evaluator, events: range, memory: NodeMemory | None) -> tuple[Details, np.ndarray]:
     workspace, found, inductive = evaluator.workspace, defaultdict(list), [torch.empty(0, dtype=torch.bool)]
     stream = workspace.stream
-    loader = BatchLoader(workspace, stream, workspace.group, lambda events: stream.dst[events, None])
+    loader = workspace.loader(lambda events: stream.dst[events, None])
     for inputs, output in evaluator.outputs(loader, events, memory, "inspecting"):
         for name, values in output.details.items():
             found[name].append(values[inputs.queries.true_ends()[0]].float().cpu())

@@ -74,7 +74,7 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """Requirements the booktabs package."""
+    """Needs the booktabs package."""
     columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
     spans = " & ".join(rf"\multicolumn{{{count}}}{{c}}{{{_latex(name)}}}" for name, count in table.spans)
     header, *rows = (" & ".join(map(_latex, line)) + r" \\" for line in (table.header, *table.rows))

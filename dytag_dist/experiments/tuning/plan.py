@@ -29,7 +29,7 @@ _RESUME_KEYS = (*(key for key in PLACE_KEYS if key != "tune.*"), *_LIMIT_KEYS)
 _POINTS_CHECKED = 50
 
 
-class Plan:
+class StudyPlan:
     """A checked study. One that exists keeps its version of the dataset."""
 
     def __init__(self, given: Config) -> None:

@@ -15,7 +15,7 @@ from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ConfigError, DytagError, StorageError
 from dytag_dist.experiments.tuning.folder import StudyFolder, Trial, leader
 from dytag_dist.experiments.tuning.journal import Journal
-from dytag_dist.experiments.tuning.plan import Plan
+from dytag_dist.experiments.tuning.plan import StudyPlan
 from dytag_dist.runs.guarded import Guard, GuardedLocation
 from dytag_dist.runs.lease import Lease
 from dytag_dist.runs.stored import mention_newer_data
@@ -30,7 +30,7 @@ _SECONDS_BETWEEN_LINES = 30
 class Study:
     """The jobs of a cluster's pool, keyed by trial number."""
 
-    def __init__(self, plan: Plan, held: Lease, control: Control) -> None:
+    def __init__(self, plan: StudyPlan, held: Lease, control: Control) -> None:
         self.plan, self.settings, self._held, self._control = plan, plan.config.tune, held, control
         guard = Guard(held, plan.config.run.max_outage)
         self.folder = folder = StudyFolder(GuardedLocation(plan.folder.location.url, guard))

@@ -1,4 +1,4 @@
-"""A frozen language model's readings of the training events: made once, and kept in the machine's cache."""
+"""A frozen language model's vectors for the training events: made once, and kept in the machine's cache."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.encoding import folder_digest
 from dytag_dist.data.vectors import EncoderSettings, unit_rms
 from dytag_dist.distributed.coordinator import Coordinator
@@ -32,7 +31,7 @@ _PROMPT_TOKENS = 512
 def teacher_vectors(
     workspace: Workspace, epochs: EpochSchedule, coordinator: Coordinator
 ) -> Callable[[Tensor], Tensor] | None:
-    """From events to their readings, if the model has a teacher. A collective."""
+    """From events to their vectors, if the model has a teacher. A collective."""
     teacher, train, schedule = workspace.model.teacher, workspace.config.train, epochs.schedule
     if teacher is None:
         return None
@@ -51,7 +50,7 @@ class TeacherVectors:
     ) -> None:
         self.workspace, self.teacher, self.coordinator = workspace, teacher, coordinator
         data, events = workspace.config.data, workspace.splits.train_events
-        self.dataset = Dataset.open(data.path, data.version)
+        self.dataset = workspace.dataset
         if not self.dataset.manifest.texts:
             raise DataError(
                 f"{data.path} has no text for the teacher to read; import it with --text or --node-text, "
@@ -67,29 +66,29 @@ class TeacherVectors:
 
     def of(self, events: Tensor) -> Tensor:
         """[events, width]. A filler event that training lacks gets another's."""
-        readings = torch.empty(len(events), self.teacher.width)
+        vectors = torch.empty(len(events), self.teacher.width)
         numbers = (torch.searchsorted(self.starts, events, right=True) - 1).clamp(min=0)
         for number in numbers.unique().tolist():
             part, chosen = self.parts[number], numbers == number
             rows = torch.searchsorted(part, events[chosen]).clamp(max=len(part) - 1)
-            readings[chosen] = self.vectors[number][rows].float()
-        return readings
+            vectors[chosen] = self.vectors[number][rows].float()
+        return vectors
 
     def _cached(self, part: Tensor) -> Tensor:
         cache, key = self.workspace.cache, self._key | {"first": int(part[0]), "events": len(part)}
-        title = f"{self.dataset.location}: readings by {self.teacher.name}"
+        title = f"{self.dataset.location}: vectors by {self.teacher.name}"
 
         def gone(folder: Path) -> None:
             raise LookupError
 
         try:
-            stored = cache.arrays(key, gone)["readings"]
+            stored = cache.arrays(key, gone)["vectors"]
         except LookupError:
             stored = None
         if any(self.workspace.group.gather(stored is None)):
             vectors = self._read(part)
-            stored = cache.arrays(key, lambda at: np.save(at / "readings.npy", vectors), title=title)[
-                "readings"
+            stored = cache.arrays(key, lambda at: np.save(at / "vectors.npy", vectors), title=title)[
+                "vectors"
             ]
         self.done += len(part)
         return torch.from_numpy(stored)
@@ -110,7 +109,7 @@ class TeacherVectors:
     def _key(self) -> dict[str, Any]:
         folder = Path(self.teacher.name)
         return {
-            "kind": "readings",
+            "kind": "teacher vectors",
             "graph": self.workspace.graph.fingerprint,
             "split": self.workspace.config.split.model_dump(),
             "teacher": asdict(self.teacher),

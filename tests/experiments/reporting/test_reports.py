@@ -21,7 +21,7 @@ from dytag_dist.experiments.reporting.model_charts import density
 from dytag_dist.experiments.reporting.run_page import penalty_means
 from dytag_dist.experiments.reporting.study_page import importances
 from dytag_dist.experiments.tuning.folder import Trial
-from dytag_dist.runs.checkpoints import best_step, open_checkpoint
+from dytag_dist.runs.checkpoints import best_checkpoint
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
 from tests.support.comparisons import METRIC, made_up
@@ -37,7 +37,7 @@ class Page(HTMLParser):
     def __init__(self, url):
         super().__init__()
         self.text, self.figures = "", {}
-        self.loader(Location(url).read_bytes().decode())
+        self.feed(Location(url).read_bytes().decode())
 
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)
@@ -67,7 +67,7 @@ def runs(small_dataset, tmp_path_factory):
 
 def inspected(config):
     run = RunFolder(config.run.dir)
-    return inspect_model(config, open_checkpoint(run, best_step(run)), Control())
+    return inspect_model(config, best_checkpoint(run), Control())
 
 
 def test_a_runs_page_has_its_figures_its_alignment_and_its_modalities(runs):

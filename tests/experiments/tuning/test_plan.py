@@ -2,7 +2,7 @@ import pytest
 
 from dytag_dist.config import Config, with_changes
 from dytag_dist.errors import ConfigError, RunError
-from dytag_dist.experiments.tuning.plan import Plan
+from dytag_dist.experiments.tuning.plan import StudyPlan
 from dytag_dist.models.registry import MODELS, model_settings
 from tests.support.encoders import write_text_dataset
 from tests.support.studies import study_config
@@ -16,7 +16,7 @@ def plain(small_dataset, tmp_path):
 @pytest.mark.parametrize("model", MODELS)
 def test_a_models_default_space_holds_only_valid_points(plain, model):
     try:
-        plan = Plan(with_changes(plain, {"model.name": model}))
+        plan = StudyPlan(with_changes(plain, {"model.name": model}))
     except ConfigError as error:
         if "(empty)" in str(error):
             pytest.skip("it has nothing to tune")
@@ -27,28 +27,30 @@ def test_a_models_default_space_holds_only_valid_points(plain, model):
 
 def test_keys_that_the_user_sets_leave_the_default_space(plain):
     plain = with_changes(plain, {"model.name": "moment"})
-    assert Plan(plain).config.tune.dimensions.keys() == {
+    assert StudyPlan(plain).config.tune.dimensions.keys() == {
         "model.alpha",
         "model.dim",
         "model.neighbors",
         "train.lr",
     }
-    plan = Plan(with_changes(plain, {"model.dim": 16, "train.lr": 0.1}))
+    plan = StudyPlan(with_changes(plain, {"model.dim": 16, "train.lr": 0.1}))
     assert plan.config.tune.dimensions.keys() == {"model.alpha", "model.neighbors"}
     with pytest.raises(ConfigError, match="nothing is left to search"):
-        Plan(with_changes(plain, {"model": {"dim": 8, "alpha": 0, "neighbors": 1}, "train.lr": 0.1}))
+        StudyPlan(with_changes(plain, {"model": {"dim": 8, "alpha": 0, "neighbors": 1}, "train.lr": 0.1}))
 
 
 def test_each_searched_model_keeps_its_own_defaults(plain):
-    plan = Plan(with_changes(plain, {"tune.space.model.name": ["moment", "tgn"]}))
+    plan = StudyPlan(with_changes(plain, {"tune.space.model.name": ["moment", "tgn"]}))
     assert plan.config.tune.trials == 2
     for name in ("moment", "tgn"):
-        alone = Plan(with_changes(plain, {"model.name": name})).winner({})
+        alone = StudyPlan(with_changes(plain, {"model.name": name})).winner({})
         assert plan.winner({"model.name": name}) == alone
 
 
 def test_a_trial_is_short_sampled_and_blind_to_the_test_period_but_the_winner_is_not(plain):
-    plan = Plan(with_changes(plain, {"train.batch_size": 1, "tune": {"max_steps": 100, "max_events": 10}}))
+    plan = StudyPlan(
+        with_changes(plain, {"train.batch_size": 1, "tune": {"max_steps": 100, "max_events": 10}})
+    )
     trial, winner = plan.trial({}, 0), plan.winner({})
     assert (trial.train.max_steps, trial.eval.every_steps, trial.eval.max_events) == (100, 25, 10)
     assert (winner.train.max_steps, winner.eval.every_steps, winner.eval.max_events) == (None, None, None)
@@ -70,14 +72,14 @@ def test_a_trial_is_short_sampled_and_blind_to_the_test_period_but_the_winner_is
 )
 def test_a_slip_is_refused_before_anything_is_written(small_dataset, tmp_path, space, changes, message):
     with pytest.raises(ConfigError, match=message):
-        Plan(study_config(small_dataset, tmp_path / "study", changes, space))
+        StudyPlan(study_config(small_dataset, tmp_path / "study", changes, space))
     assert not list(tmp_path.iterdir())
 
 
 def test_text_is_encoded_ahead_once_for_each_searched_encoding(tmp_path):
     write_text_dataset(tmp_path / "data", ["a", "b"])
     space = {"data.pooling": ["mean", "cls"], "model.dim": [8, 16]}
-    plan = Plan(study_config(tmp_path / "data", tmp_path / "study", space=space))
+    plan = StudyPlan(study_config(tmp_path / "data", tmp_path / "study", space=space))
     ahead = [config.data for config in plan.encodings()]
     assert [data.pooling for data in ahead] == ["mean", "cls"]
     assert all(plan.trial(point, 0).data in ahead for point in plan.space.random_points(8))
@@ -86,4 +88,4 @@ def test_text_is_encoded_ahead_once_for_each_searched_encoding(tmp_path):
 def test_a_folder_with_somebodys_files_is_refused(small_dataset, tmp_path):
     (tmp_path / "trials").mkdir()
     with pytest.raises(RunError, match="is not a study, but holds trials"):
-        Plan(study_config(small_dataset, tmp_path))
+        StudyPlan(study_config(small_dataset, tmp_path))
