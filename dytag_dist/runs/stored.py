@@ -91,12 +91,13 @@ class StoredRun:
         return RunError(f"{self.folder.location} {cause}; {advice}choose another run.dir")
 
 
-def with_stored_choices(config: Config, stored: Config) -> Config:
+def with_stored_choices(config: Config, stored: Config, keys: str = "*") -> Config:
     """Where `config` leaves it open, stored work keeps its version of the data and the defaults it had."""
     given, then = (dict(dotted(each.model_dump())) for each in (config, stored))
     kept: dict[str, Any] = {"data.version": stored.data.version}
     kept |= {key: value for key, value in _EARLIER_DEFAULTS.items() if then[key] == value}
-    return with_changes(config, {key: value for key, value in kept.items() if given[key] is None})
+    left_open = [key for key in kept if given[key] is None and matches(key, [keys])]
+    return with_changes(config, {key: kept[key] for key in left_open})
 
 
 def mention_newer_data(subject: object, dataset: Dataset) -> None:

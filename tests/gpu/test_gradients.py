@@ -6,7 +6,6 @@ import torch
 from dytag_dist.config import with_changes
 from dytag_dist.graph.batches import EventBatch
 from dytag_dist.sizing.hardware import autocast
-from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.objective import objective
 from tests.support.gpu import ON_GPU
 from tests.support.runs import open_workspace, tiny_config
@@ -23,12 +22,12 @@ def skewed(tmp_path_factory):
 def gradients(config):
     """Of the matrices. A lone gain's gradient is a sum that cancels, so bf16 itself moves it far."""
     workspace = open_workspace(config)
-    model, task, world = workspace.model, workspace.task, workspace.group
-    feed = BatchLoader(workspace, workspace.stream, world, lambda events: task.training_candidates(events, 0))
-    inputs = feed.prepare(EventBatch(torch.arange(3000 - BATCH, 3000), 0))
-    with autocast(config.train.precision, world.device):
+    model, task, group = workspace.model, workspace.task, workspace.group
+    loader = workspace.loader(lambda events: task.training_candidates(events, 0))
+    inputs = loader.prepare(EventBatch(torch.arange(3000 - BATCH, 3000), 0))
+    with autocast(config.train.precision, group.device):
         output = inputs.run(model, None)
-    objective(model, task, inputs, output, BATCH, world)[0].backward()
+    objective(model, task, inputs, output, BATCH, group)[0].backward()
     return {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.dim() > 1}
 
 

@@ -108,7 +108,7 @@ def gradients_of_a_step(config):
     """At the initial weights, after enough steps to fill memory."""
     workspace = open_workspace(config)
     trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
-    loader = workspace.loader(lambda e: workspace.task.training_candidates(e, 0), 0)
+    loader = trainer.loader(0)
     for _, inputs in zip(range(12), loader.over(trainer.epochs.batches(0, 0)), strict=False):
         trainer.step(inputs)
     return {name: value.grad.numpy() for name, value in trainer.strategy.parameters.items()}

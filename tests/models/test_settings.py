@@ -9,7 +9,6 @@ from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.base import ModelSettings, ModelShape, NodeModel
 from dytag_dist.models.node_classifier import NodeClassifier
 from dytag_dist.models.registry import MODELS, model_class
-from dytag_dist.training.loader import BatchLoader
 from tests.support.runs import open_workspace, tiny_config
 
 SHAPE = ModelShape(6, 5, TimeScale(1.0, 100.0), 1, nodes=30)
@@ -42,10 +41,10 @@ def behaviour(workspace, settings):
     workspace.model = model = type(workspace.model)(settings, workspace.shape)
     for weight in model.parameters():  # off the initial zeros, which would hide what they multiply
         weight.data += 0.02 * torch.randn(weight.shape)
-    memory, task = workspace.new_memory(workspace.group), workspace.task
-    feed = BatchLoader(workspace, workspace.stream, workspace.group, lambda ids: task.training_candidates(ids, 0))
+    memory, task = workspace.new_memory(), workspace.task
+    loader = workspace.loader(lambda ids: task.training_candidates(ids, 0))
     found = [model.teacher, model.state and model.state.window]
-    for inputs in feed.over(workspace.schedule(range(0 if memory else 40, 60), 30)):
+    for inputs in loader.over(workspace.schedule(range(0 if memory else 40, 60), 30)):
         with torch.no_grad():
             output = inputs.run(model, memory)
         penalties = model.penalties({name: values.mean(0) for name, values in output.statistics.items()})

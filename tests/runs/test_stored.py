@@ -53,6 +53,15 @@ def test_patience_cannot_go_below_a_wait_that_the_run_sat_out(config):
     assert_refused(dytag.train, config, stuck | {"train.patience": 2}, r"past train\.patience=2; set it to 3")
 
 
+def test_one_rows_precision_is_not_taken_for_anothers(dataset, tmp_path):
+    changes = {"compare": {"models": ["jodie", "moment_pair"], "seeds": 1}, "train.precision": None}
+    grid = comparison_config(dataset, tmp_path / "grid", changes)
+    dytag.compare(grid)
+    cells = dytag.compare(grid, {"compare.seeds": 2}).cells
+    precisions = [dytag.load_run(tmp_path / "grid" / cell.folder).config.train.precision for cell in cells]
+    assert precisions == ["auto", "fp32"] * 2
+
+
 def test_a_comparison_and_a_study_keep_their_limits_too(dataset, tmp_path, monkeypatch):
     dytag.compare(grid := comparison_config(dataset, tmp_path / "grid", {"compare.seeds": 1}))
     assert_refused(dytag.compare, grid, {"train.max_steps": 1}, r"past train\.max_steps=1")

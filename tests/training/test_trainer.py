@@ -7,7 +7,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dytag_dist.api.training import evaluate
 from dytag_dist.config import Config, with_changes
 from dytag_dist.errors import ConfigError, DataError
-from dytag_dist.graph.epochs import EpochSchedule
 from dytag_dist.runs.resolving import resolve
 from dytag_dist.runs.run_folder import RunFolder
 from tests.support.runs import (

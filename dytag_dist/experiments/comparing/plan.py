@@ -1,11 +1,11 @@
 """A grid against its datasets and its folder: what has finished, and what is left to run."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dytag_dist.config import Config, with_changes
 from dytag_dist.config.base import dotted, matches
-from dytag_dist.config.data import DataConfig
 from dytag_dist.experiments.comparing.grid import CONDITION_KEYS, Entry, Grid, about
 from dytag_dist.experiments.comparing.results import Cell, ComparisonFolder, Results
 from dytag_dist.runs.resolving import ResolvedRun, name_unread_settings, resolve
@@ -45,12 +45,10 @@ class ComparisonPlan:
         entries = grid.entries()
         # A seed or a model that is added later must see the events and the vectors that the others saw.
         self._versions: dict[str, int | None] = {}
-        self._begun: dict[tuple[str, DataConfig], Config] = {}
+        self._begun: dict[str, list[tuple[Entry, Config]]] = defaultdict(list)  # by dataset
         for entry in entries:
-            if (entry.dataset, entry.config.data) not in self._begun and (
-                stored := StoredRun.read(self._run_folder(entry))
-            ):
-                self._begun[entry.dataset, entry.config.data] = stored.config
+            if stored := StoredRun.read(self._run_folder(entry)):
+                self._begun[entry.dataset].append((entry, stored.config))
                 self._versions[entry.dataset] = stored.config.data.version
         self.runs: dict[str, PlannedRun] = {}
         resolved: dict[str, ResolvedRun] = {}
@@ -85,8 +83,14 @@ class ComparisonPlan:
 
     def _resolved(self, entry: Entry) -> ResolvedRun:
         group, config = self.config.log.name or self.folder.location.name, entry.config
-        if begun := self._begun.get((entry.dataset, config.data)):
-            config = with_stored_choices(config, begun)
+        begun = [
+            (other, stored)
+            for other, stored in self._begun[entry.dataset]
+            if other.config.data == config.data
+        ]
+        if begun:
+            other, stored = max(begun, key=lambda each: each[0].row == entry.row)
+            config = with_stored_choices(config, stored, "*" if other.row == entry.row else "data.*")
         changes = {
             "run.dir": self._run_folder(entry).location.url,
             "data.version": config.data.version or self._versions.get(entry.dataset),
