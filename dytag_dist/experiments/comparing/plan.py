@@ -1,7 +1,6 @@
 """A grid against its datasets and its folder: what has finished, and what is left to run."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from dytag_dist.config import Config, with_changes
@@ -42,61 +41,57 @@ class ComparisonPlan:
 
     def __init__(self, grid: Grid, folder: ComparisonFolder) -> None:
         self.config, self.folder = grid.config, folder
-        entries = grid.entries()
+        entries, cells = grid.entries(), []
         # A seed or a model that is added later must see the events and the vectors that the others saw.
-        self._versions: dict[str, int | None] = {}
-        self._begun: dict[str, list[tuple[Entry, Config]]] = defaultdict(list)  # by dataset
+        self._settled: dict[tuple[object, ...], Config] = {}
         for entry in entries:
-            if stored := StoredRun.read(self._run_folder(entry)):
-                self._begun[entry.dataset].append((entry, stored.config))
-                self._versions[entry.dataset] = stored.config.data.version
+            if stored := StoredRun.read(RunFolder(folder.location / entry.folder)):
+                self._settled |= {peers: stored.config for peers, _ in _peers(entry)}
         self.runs: dict[str, PlannedRun] = {}
-        resolved: dict[str, ResolvedRun] = {}
+        finished, datasets = {}, {}
         for entry in entries:
-            if entry.folder not in resolved:
-                run = resolved[entry.folder] = self._resolved(entry)
-                self.runs[entry.folder] = PlannedRun(run.config, run.folder)
-        cells = [self._cell(entry) for entry in entries]
+            if entry.folder not in self.runs:
+                resolved = self._resolved(entry)
+                self.runs[entry.folder] = PlannedRun(
+                    resolved.config, RunFolder(folder.location / entry.folder)
+                )
+                finished[entry.folder], datasets[entry.dataset] = resolved.result(), resolved.dataset
+            run = self.runs[entry.folder]
+            conditions = {
+                key: v for key, v in dotted(run.config.model_dump()) if matches(key, CONDITION_KEYS)
+            }
+            cells.append(Cell(entry.row, entry.dataset, entry.seed, entry.folder, conditions))
+            run.cells.append(cells[-1])
         self.results = Results(
-            grid.config.task.name, grid.settings.period, grid.metrics, grid.reference, cells
+            self.config.task.name, grid.settings.period, grid.metrics, grid.reference, cells
         )
-        self.waiting: list[PlannedRun] = []
-        for name, run in resolved.items():
-            if metrics := run.result():
+        self.waiting = [run for name, run in self.runs.items() if not finished[name]]
+        for name, metrics in finished.items():
+            if metrics:
                 self.runs[name].record(metrics, self.results.period)
-            else:
-                self.waiting.append(self.runs[name])
-        name_unread_settings((run.config for run in resolved.values()), grid.settings.swept)
-        for dataset in {
-            run.config.data.path: run.dataset for run in resolved.values() if run.stored
-        }.values():
+        name_unread_settings((run.config for run in self.runs.values()), grid.settings.swept)
+        for dataset in datasets.values():
             mention_newer_data(folder.location, dataset)
 
-    def _run_folder(self, entry: Entry) -> RunFolder:
-        return RunFolder(self.folder.location / entry.folder)
-
-    def _cell(self, entry: Entry) -> Cell:
-        run = self.runs[entry.folder]
-        conditions = {key: v for key, v in dotted(run.config.model_dump()) if matches(key, CONDITION_KEYS)}
-        run.cells.append(Cell(entry.row, entry.dataset, entry.seed, entry.folder, conditions))
-        return run.cells[-1]
-
     def _resolved(self, entry: Entry) -> ResolvedRun:
-        group, config = self.config.log.name or self.folder.location.name, entry.config
-        begun = [
-            (other, stored)
-            for other, stored in self._begun[entry.dataset]
-            if other.config.data == config.data
-        ]
-        if begun:
-            other, stored = max(begun, key=lambda each: each[0].row == entry.row)
-            config = with_stored_choices(config, stored, "*" if other.row == entry.row else "data.*")
-        changes = {
-            "run.dir": self._run_folder(entry).location.url,
-            "data.version": config.data.version or self._versions.get(entry.dataset),
-            "log.name": f"{group}/{entry.dataset}/{entry.row.label}/seed-{entry.seed}",
-        }
+        name = f"{self.config.log.name or self.folder.location.name}/{entry.dataset}/{entry.row.label}/seed-{entry.seed}"
+        config = with_changes(
+            entry.config, {"run.dir": f"{self.folder.location}/{entry.folder}", "log.name": name}
+        )
+        for peers, keys in _peers(entry):
+            if peers in self._settled:
+                config = with_stored_choices(config, self._settled[peers], keys)
         with about(f"{entry.row.label} on {entry.dataset}"):
-            run = resolve(with_changes(config, changes))
-        self._versions.setdefault(entry.dataset, run.config.data.version)
-        return replace(run, folder=self._run_folder(entry))
+            run = resolve(config)
+        self._settled.setdefault((entry.dataset,), run.config)
+        return run
+
+
+def _peers(entry: Entry) -> list[tuple[tuple[object, ...], str]]:
+    """Sets of runs that this one belongs to, each with the keys that its runs have alike."""
+    dataset = entry.dataset
+    return [
+        ((dataset, entry.row), "*"),
+        ((dataset, entry.config.data), "data.*"),
+        ((dataset,), "data.version"),
+    ]
