@@ -74,7 +74,8 @@ class ComparisonPlan:
             mention_newer_data(folder.location, dataset)
 
     def _resolved(self, entry: Entry) -> ResolvedRun:
-        name = f"{self.config.log.name or self.folder.location.name}/{entry.dataset}/{entry.row.label}/seed-{entry.seed}"
+        group = self.config.log.name or self.folder.location.name
+        name = f"{group}/{entry.dataset}/{entry.row.label}/seed-{entry.seed}"
         config = with_changes(
             entry.config, {"run.dir": f"{self.folder.location}/{entry.folder}", "log.name": name}
         )
