@@ -1,6 +1,7 @@
 """The `dytag` command: parse, call, print.
 
-Each command's module has `add_arguments(parser)` and `run(args)`, and is imported only when chosen.
+Each command's module has `add_arguments(parser)` and `run(args)`, and is imported only when chosen. It names
+the arguments that are paths, for `submit`, with `parser.set_defaults(reads=[...], writes=[...])`.
 """
 
 import argparse

@@ -8,6 +8,12 @@ if TYPE_CHECKING:
     from dytag_dist.config import Config
 
 
+def add_training_arguments(parser: argparse.ArgumentParser) -> None:
+    """For a command that reads its config's datasets, and writes its `run.dir`."""
+    add_config_arguments(parser)
+    parser.set_defaults(trains=True)
+
+
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "settings", nargs="*", metavar="[CONFIG] KEY=VALUE", help="a YAML file, then changes to it"

@@ -1,11 +1,11 @@
 import argparse
 
-from dytag_dist.cli.arguments import add_config_arguments, config_from
+from dytag_dist.cli.arguments import add_training_arguments, config_from
 from dytag_dist.errors import RunError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
+    add_training_arguments(parser)
     parser.add_argument(
         "--list", action="store_true", help="check the config and list its runs; train nothing"
     )

@@ -4,9 +4,7 @@ import argparse
 
 from dytag_dist.cli.arguments import add_config_arguments, config_from
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
+add_arguments = add_config_arguments
 
 
 def run(args: argparse.Namespace) -> int:

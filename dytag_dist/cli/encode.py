@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(reads=["dataset"])
     parser.add_argument("dataset", metavar="DATASET", help="a folder or fsspec URL")
     parser.add_argument("--encoder", metavar="NAME", help="a Hugging Face name or folder (default: MiniLM)")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="data, cluster and cache settings")

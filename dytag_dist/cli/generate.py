@@ -6,6 +6,7 @@ from dytag_dist.data.generator.profiles import PROFILES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(writes=["dataset"])
     parser.add_argument("dataset", metavar="DATASET", help="a new folder or fsspec URL")
     parser.add_argument("--like", required=True, choices=PROFILES, help="the graph whose shape to take")
     parser.add_argument("--scale", type=float, default=1.0, help="a multiple of its size (default: 1)")

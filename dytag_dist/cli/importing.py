@@ -17,6 +17,7 @@ _HEADERLESS: dict[str, Any] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(reads=["source", "nodes", "source_nodes"], writes=["dataset"])
     parser.add_argument(
         "source", metavar="SOURCE", help="a CSV, JSON Lines or Parquet file, a folder or a glob"
     )

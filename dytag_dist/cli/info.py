@@ -10,6 +10,7 @@ _CLASSES_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(reads=["dataset"])
     parser.add_argument("dataset", metavar="DATASET", help="a folder or URL")
     parser.add_argument("--version", type=int, help="an earlier version (default: the newest)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -1,6 +1,5 @@
 """What `dytag submit` learns from a command before sending it: that it parses, and which paths it uses."""
 
-import argparse
 import importlib
 import os
 from pathlib import Path
@@ -10,15 +9,9 @@ from dytag_dist.api.submitting import Submission
 from dytag_dist.cli import COMMANDS, Parser
 from dytag_dist.cli.arguments import config_file, config_from
 from dytag_dist.config.base import Section
-from dytag_dist.config.yaml_values import parse_yaml
+from dytag_dist.config.yaml_reader import parse_yaml
 from dytag_dist.errors import ConfigError
 from dytag_dist.storage import Location
-
-# Arguments are known by the placeholder that `--help` shows for them.
-READ = ("SOURCE", "FILE", "DATASET", "RUN", "QUERIES")
-WRITTEN = ("OUT",)
-MAKE_A_DATASET = ("import", "generate")
-MAKE_A_RUN = ("train", "tune", "compare")
 
 
 class JobFile(Section):
@@ -48,38 +41,25 @@ def understood(words: list[str]) -> Submission:
     if name not in COMMANDS or name == "submit":
         raise ConfigError(f"`dytag {name}` is not a command that can be submitted")
     parser = Parser(prog=f"dytag {name}")
+    parser.set_defaults(reads=[], writes=[], trains=False, encoder=None)
     importlib.import_module(f"dytag_dist.cli.{COMMANDS[name][0]}").add_arguments(parser)
     args = parser.parse_args(words[2:])
-    reads, writes = _named_paths(parser, args, name)
-    settings, encoder = getattr(args, "settings", []), getattr(args, "encoder", None)
-    if name in MAKE_A_RUN:
-        config = config_from(args)
+    reads, writes = ([getattr(args, each) for each in declared] for declared in (args.reads, args.writes))
+    args.settings = getattr(args, "settings", [])
+    config = config_from(args)
+    if args.trains:
         if not config.run.dir:
             raise ConfigError("set run.dir to a URL or a shared folder, or the results are lost with the job")
         if config.log.tracker == "mlflow" and config.log.uri:  # else the cluster's environment decides
             config.log.require_lasting_store()
-        reads, writes, encoder = list(filter(None, [config.data.path])), [config.run.dir], config.data.encoder
-        reads += config.compare.paths if name == "compare" else []
-    elif settings and "RUN" not in parser.format_usage():  # Changes to a run's config need that config.
-        config_from(args)
+        reads += [config.data.path, *(config.compare.paths if name == "compare" else [])]
+        writes.append(config.run.dir)
+    encoder = args.encoder or config.data.encoder
     if encoder and (encoder.startswith(("/", ".", "~")) or Path(encoder).is_dir()):
         reads.append(encoder)
-    return Submission(words, config_file(settings), reads, writes)
-
-
-def _named_paths(
-    parser: argparse.ArgumentParser, args: argparse.Namespace, name: str
-) -> tuple[list[str], list[str]]:
-    reads: list[str] = []
-    writes: list[str] = []
-    for action in parser._actions:
-        value = getattr(args, action.dest, None) or []
-        paths = value if isinstance(value, list) else [value]
-        if action.metavar in WRITTEN or (action.metavar == "DATASET" and name in MAKE_A_DATASET):
-            writes += paths
-        elif action.metavar in READ:
-            reads += paths
-    return reads, writes
+    return Submission(
+        words, config_file(args.settings), list(filter(None, reads)), list(filter(None, writes))
+    )
 
 
 def _filled(text: str, origin: str) -> str:

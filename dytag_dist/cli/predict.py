@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_run_arguments(parser: argparse.ArgumentParser, *columns: str) -> None:
     """`RUN [QUERIES] OUT [KEY=VALUE]...`, with queries if they have `columns`."""
+    parser.set_defaults(reads=["run", "queries"] if columns else ["run"], writes=["out"])
     parser.add_argument("run", metavar="RUN", help="a run's folder")
     if columns:
         parser.add_argument(

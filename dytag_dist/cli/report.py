@@ -2,6 +2,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(reads=["run"], writes=["out"])
     parser.add_argument("run", metavar="RUN", help="the folder of a run, a study or a comparison")
     parser.add_argument(
         "changes", nargs="*", metavar="KEY=VALUE", help="data.path, if a run's dataset has moved"

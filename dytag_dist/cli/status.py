@@ -13,6 +13,7 @@ _STATES = {"stopped": "stopped; the command that began it continues it"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(reads=["run"])
     parser.add_argument("run", metavar="RUN", help="the folder or URL of a run, a study or a comparison")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 

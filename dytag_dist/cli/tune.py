@@ -1,11 +1,9 @@
 import argparse
 
-from dytag_dist.cli.arguments import add_config_arguments, config_from
+from dytag_dist.cli.arguments import add_training_arguments, config_from
 from dytag_dist.cli.summary import summary
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
+add_arguments = add_training_arguments
 
 
 def run(args: argparse.Namespace) -> None:

@@ -25,13 +25,17 @@ class Section(BaseModel):
 
     @classmethod
     def dotted_keys(cls, prefix: str = "") -> list[str]:
-        keys = []
+        return list(cls.dotted_types(prefix))
+
+    @classmethod
+    def dotted_types(cls, prefix: str = "") -> dict[str, Any]:
+        types = {}
         for name, field in cls.model_fields.items():
-            keys.append(prefix + name)
+            types[prefix + name] = field.annotation
             for kind in (field.annotation, *get_args(field.annotation)):
                 if isinstance(kind, type) and issubclass(kind, Section):
-                    keys += kind.dotted_keys(f"{prefix}{name}.")
-        return keys
+                    types |= kind.dotted_types(f"{prefix}{name}.")
+        return types
 
 
 def dotted(values: Mapping[str, Any], separator: str = ".", prefix: str = "") -> Iterator[tuple[str, Any]]:

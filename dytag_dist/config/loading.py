@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from types import NoneType
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any
 
 import yaml
 
 from dytag_dist.config.base import Section, dotted
 from dytag_dist.config.schema import Config
-from dytag_dist.config.yaml_values import MAX_BYTES, MAX_DEPTH, KeyPath, parse_yaml, scalar
+from dytag_dist.config.yaml_reader import MAX_BYTES, MAX_DEPTH, SCALARS, parse_yaml
 from dytag_dist.errors import ConfigError
 from dytag_dist.storage import Location
 
-_CONTAINERS = {list, tuple, dict}
+_TYPES = Config.dotted_types()
+_SECTIONS = [key for key, kind in _TYPES.items() if isinstance(kind, type) and issubclass(kind, Section)]
 _MAY_BE_EMPTY = ("data.prefix",)  # for other keys, an empty value restores the default
 
 
@@ -56,51 +56,22 @@ def _read(path: str) -> dict[str, Any]:
             raise ConfigError(f"{path} is nested past the limit of {MAX_DEPTH} levels")
         seen.add(key)
     # A section whose lines are all commented out reads as null.
-    given = {key: v for key, v in (values or {}).items() if v is not None or not _is_section(key)}
+    given = {key: v for key, v in (values or {}).items() if v is not None or key not in _SECTIONS}
     return _merged({}, given)
 
 
 def _override(key: str, value: str) -> Any:
     """The shell has already done the quoting, so a path is taken as typed, whatever it holds."""
-    path = tuple(key.split("."))
-    kinds = _kinds(path)
-    if _is_text(path) and not kinds & _CONTAINERS:
-        if NoneType in kinds and (value == "null" or (not value and key not in _MAY_BE_EMPTY)):
-            return None
+    if _TYPES.get(key) == str | None and (value == "null" or (not value and key not in _MAY_BE_EMPTY)):
+        return None
+    if _TYPES.get(key) in (str, str | None):
         return value[1:-1] if re.fullmatch(r"(['\"])[^'\"]*\1", value) else value
-    return parse_yaml(value, key, _is_text, path) if value.startswith(tuple("[{'\"")) else scalar(value)
+    is_yaml = value.startswith(tuple("[{'\"")) or any(pattern.match(value) for pattern in SCALARS.values())
+    return parse_yaml(value, key, _is_text, key) if is_yaml else value
 
 
-def _is_text(path: KeyPath) -> bool:
-    return _kinds(path) - _CONTAINERS - {NoneType} == {str}
-
-
-def _is_section(key: str) -> bool:
-    kinds = _kinds(tuple(key.split(".")))
-    return NoneType not in kinds and any(map(_is_section_type, kinds))
-
-
-def _is_section_type(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Section)
-
-
-def _kinds(path: KeyPath) -> set[Any]:
-    """The types that the schema allows at that key, and within it. None are known for a model's own keys."""
-    kinds: set[Any] = {Config}
-    for name in path:
-        fields = [kind.model_fields.get(name) for kind in kinds if _is_section_type(kind)]
-        kinds = {kind for field in fields if field for kind in _members(field.annotation)}
-    return kinds
-
-
-def _members(annotation: Any) -> set[Any]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Literal:
-        return {type(choice) for choice in arguments}
-    if origin is Annotated:
-        return _members(arguments[0])
-    inner = {kind for argument in arguments if argument is not ... for kind in _members(argument)}
-    return inner | ({origin} & _CONTAINERS) if arguments else {annotation}
+def _is_text(key: str) -> bool:
+    return _TYPES.get(key) in (str, str | None, list[str], list[str] | None)
 
 
 def _merged(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

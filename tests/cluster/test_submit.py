@@ -108,6 +108,28 @@ def test_a_faulty_submission_is_refused_before_it_is_sent(words, cause, tmp_path
     assert "hunter2" not in error
 
 
+@pytest.mark.parametrize(
+    ("command", "reads", "writes"),
+    [
+        ("generate /out --like yelp", "", "/out"),
+        ("info /data", "/data", ""),
+        ("encode /data --encoder /model", "/data /model", ""),
+        ("cache warm /data data.encoder=/model", "/data /model", ""),
+        ("tune data.path=/data run.dir=/out", "/data", "/out"),
+        ("compare compare.datasets=[/a,/b] run.dir=/out", "/a /b", "/out"),
+        ("evaluate /run eval.batch_size=5", "/run", ""),
+        ("status /run", "/run", ""),
+        ("predict /run /queries /out", "/run /queries", "/out"),
+        ("recommend /run /queries /out", "/run /queries", "/out"),
+        ("embed /run /out", "/run", "/out"),
+        ("report /run --out /out", "/run", "/out"),
+    ],
+)
+def test_each_command_declares_its_paths(command, reads, writes):
+    job = understood(command.split())
+    assert (job.reads, job.writes) == (reads.split(), writes.split())
+
+
 def test_the_paths_of_a_command_are_found():
     job = understood(["import", "s3://a/*.csv", "s3://b/graph", "--nodes", "/shared/nodes.csv", "--src", "u"])
     assert (job.reads, job.writes) == (["s3://a/*.csv", "/shared/nodes.csv"], ["s3://b/graph"])
