@@ -10,9 +10,9 @@ from transformers import AutoModel, AutoTokenizer
 import dytag_dist as dytag
 from benchmarks.harness import Bench, Row, timed
 from dytag_dist.data.dataset import Dataset
-from dytag_dist.data.encoder import TextEncoder
 from dytag_dist.data.loading import open_data
 from dytag_dist.data.vectors import EncoderSettings, unit_rms
+from dytag_dist.text.encoder import TextEncoder
 
 PLAIN_BATCH = 32
 MEDIAN_PHRASES = 20  # of a generated review; a phrase has about three words

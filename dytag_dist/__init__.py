@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dytag_dist.data.importing.options import Spelling
     from dytag_dist.errors import DytagError
     from dytag_dist.experiments.tuning.folder import StudyFolder
+    from dytag_dist.text.dataset_encoder import node_text_encoder
 
 __all__ = [
     "Config",
@@ -30,6 +31,7 @@ __all__ = [
     "import_dataset",
     "load_run",
     "make_config",
+    "node_text_encoder",
     "plan",
     "report",
     "train",
@@ -42,6 +44,7 @@ _MODULES = {
     "generate": "api.generating",
     "StudyFolder": "experiments.tuning.folder",
     "plan": "api.planning",
+    "node_text_encoder": "text.dataset_encoder",
     "report": "api.reporting",
     **dict.fromkeys(("dataset_info", "import_dataset"), "api.datasets"),
     **dict.fromkeys(("Run", "load_run"), "api.inference"),

@@ -8,10 +8,10 @@ from dytag_dist.cluster.session import on_users_cluster
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.data.cache import MachineCache
-from dytag_dist.data.encoding import check_unchanged, encode_shard, open_encoder
 from dytag_dist.data.loading import load_graph, open_data
 from dytag_dist.data.manifest import Shard
-from dytag_dist.data.vectors import Encoding
+from dytag_dist.data.vectors import TextVectors
+from dytag_dist.text.dataset_encoder import check_unchanged, encode_shard, open_encoder
 
 logger = logging.getLogger(__name__)
 
@@ -20,15 +20,15 @@ MIN_TEXTS_FOR_RAY = 50_000  # fewer are done before Ray and its workers have sta
 
 def encode(config: Config) -> int:
     """Encode the texts of `config.data` that have no vector yet, and return how many those were."""
-    _, _, encoding = open_data(config.data)
-    if encoding is None:
+    _, _, stored = open_data(config.data)
+    if stored is None:
         return 0
-    check_unchanged(encoding)
-    shards = encoding.missing_shards()
+    check_unchanged(stored)
+    shards = stored.missing_shards()
     if shards:
-        _encode_shards(encoding, shards, config.cluster)
-    if shards or encoding.marker() is None:
-        encoding.finish()
+        _encode_shards(stored, shards, config.cluster)
+    if shards or stored.marker() is None:
+        stored.finish()
     return sum(shard.rows for shard in shards)
 
 
@@ -38,19 +38,19 @@ def warm_cache(config: Config) -> None:
     load_graph(config.data, MachineCache(config.cache))
 
 
-def _encode_shards(encoding: Encoding, shards: list[Shard], cluster: ClusterConfig) -> None:
+def _encode_shards(stored: TextVectors, shards: list[Shard], cluster: ClusterConfig) -> None:
     texts = sum(shard.rows for shard in shards)
-    logger.info("Encoding %s texts with %s", f"{texts:,}", encoding.settings.name)
+    logger.info("Encoding %s texts with %s", f"{texts:,}", stored.settings.name)
     has_workers = (cluster.workers > 1 and len(shards) > 1) or on_users_cluster(cluster)
     spread = has_workers and texts >= MIN_TEXTS_FOR_RAY
     # Loaded here even for workers: a bad name fails before Ray starts, and all get the same revision.
-    encoder = open_encoder(encoding, "cpu" if spread else cluster.device)
+    encoder = open_encoder(stored, "cpu" if spread else cluster.device)
     with tqdm(total=texts, desc="encoding", unit=" texts", disable=None) as progress:
         if spread:
             from dytag_dist.cluster.encode import encode_on_workers
 
             del encoder
-            encode_on_workers(encoding, shards, cluster, progress.update)
+            encode_on_workers(stored, shards, cluster, progress.update)
         else:
             for shard in shards:
-                encode_shard(encoding, encoder, shard, progress.update)
+                encode_shard(stored, encoder, shard, progress.update)

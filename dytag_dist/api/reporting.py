@@ -7,7 +7,7 @@ from typing import Any
 
 from dytag_dist.errors import ConfigError, DataError, RunError, StorageError
 from dytag_dist.experiments.comparing.results import ComparisonFolder
-from dytag_dist.experiments.reporting.page import Page, Section
+from dytag_dist.experiments.reporting.page import Page, PageSection
 from dytag_dist.experiments.tuning.folder import StudyFolder
 from dytag_dist.runs.folders import folder_kind
 from dytag_dist.runs.run_folder import RunFolder
@@ -52,10 +52,10 @@ def _page(location: Location, changes: Mapping[str, Any], inspect: bool) -> Page
     from dytag_dist.experiments.reporting.run_page import run_page
 
     run = RunFolder(location)
-    return run_page(run, _inside(run, changes) if inspect else Section(_INSIDE))
+    return run_page(run, _inside(run, changes) if inspect else PageSection(_INSIDE))
 
 
-def _inside(run: RunFolder, changes: Mapping[str, Any]) -> Section:
+def _inside(run: RunFolder, changes: Mapping[str, Any]) -> PageSection:
     """A run is often read where its dataset is not, and the rest of the page does not need that."""
     from dytag_dist.api.console import console
     from dytag_dist.experiments.reporting.inspection import inspect_model
@@ -71,5 +71,5 @@ def _inside(run: RunFolder, changes: Mapping[str, Any]) -> Section:
         if changes:
             raise
         logger.warning("the report leaves out the model's inner workings: %s", error)
-        return Section(_INSIDE, note=f"Left out, since the model could not be run: {error}")
-    return Section(_INSIDE, charts=model_charts(found) if found else [])
+        return PageSection(_INSIDE, note=f"Left out, since the model could not be run: {error}")
+    return PageSection(_INSIDE, charts=model_charts(found) if found else [])

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from dytag_dist.cluster.session import ray_session
 from dytag_dist.config.cluster import ClusterConfig
-from dytag_dist.data.encoding import encode_shard, open_encoder
 from dytag_dist.data.manifest import Shard
-from dytag_dist.data.vectors import Encoding
+from dytag_dist.data.vectors import TextVectors
 from dytag_dist.errors import ClusterError, DytagError
+from dytag_dist.text.dataset_encoder import encode_shard, open_encoder
 
 if TYPE_CHECKING:
-    from dytag_dist.data.encoder import TextEncoder
+    from dytag_dist.text.encoder import TextEncoder
 
 SHARD_TIMEOUT_S = 12 * 3600  # a shard of long texts takes BERT hours on one core
 
 
 class _Worker:
-    def __init__(self, encoding: Encoding, device: str, threads: int) -> None:
+    def __init__(self, encoding: TextVectors, device: str, threads: int) -> None:
         self._encoding, self._device, self._threads = encoding, device, threads
         self._encoder: TextEncoder | None = None
 
@@ -34,7 +34,7 @@ class _Worker:
 
 
 def encode_on_workers(
-    encoding: Encoding, shards: Sequence[Shard], config: ClusterConfig, advance: Callable[[int], Any]
+    encoding: TextVectors, shards: Sequence[Shard], config: ClusterConfig, advance: Callable[[int], Any]
 ) -> None:
     config = config.model_copy(update={"workers": min(config.workers, len(shards))})
     with ray_session(config):
@@ -57,7 +57,7 @@ def encode_on_workers(
                 ray.kill(actor)
 
 
-def _start_actors(encoding: Encoding, config: ClusterConfig) -> list[Any]:
+def _start_actors(encoding: TextVectors, config: ClusterConfig) -> list[Any]:
     import ray
 
     from dytag_dist.cluster.resources import check_capacity, wait_for_room, worker_shape

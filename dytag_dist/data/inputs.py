@@ -10,7 +10,7 @@ import numpy as np
 from dytag_dist.data.columns import ArrayFile, copy_columns, for_each_shard
 from dytag_dist.data.dataset import Dataset, as_matrix
 from dytag_dist.data.manifest import Shard, Table
-from dytag_dist.data.vectors import Encoding, Kind, unit_rms, used_texts
+from dytag_dist.data.vectors import Kind, TextVectors, unit_rms, used_texts
 
 BLOCK_VALUES = 1 << 19  # converted at a time, to stay in the processor's cache
 # The features' centre and spread are taken from this share of the rows, and from at most so many values.
@@ -19,15 +19,15 @@ READY_TABLES: dict[Kind, Table] = {"nodes": "node_vectors", "events": "event_vec
 
 
 @dataclass(frozen=True)
-class Inputs:
+class InputTable:
     dataset: Dataset
     kind: Kind
     text_rows: int = 0  # distinct vectors, without the zero row
     text_width: int = 0
-    encoding: Encoding | None = None  # None where the vectors came with the dataset, or there are none
+    text_vectors: TextVectors | None = None  # None where vectors came with the dataset, or there are none
 
     @classmethod
-    def ready(cls, dataset: Dataset, kind: Kind) -> "Inputs":
+    def ready(cls, dataset: Dataset, kind: Kind) -> "InputTable":
         manifest = dataset.manifest
         width = manifest.node_vector_width if kind == "nodes" else manifest.event_vector_width
         return cls(dataset, kind, manifest.rows(READY_TABLES[kind]), width)
@@ -44,9 +44,8 @@ class Inputs:
     @property
     def shape(self) -> tuple[int, int]:
         """Of the table of vectors. Numeric features give each node or event a row of its own."""
-        return 1 + (
-            self.count if self.numeric_width else self.text_rows
-        ), self.text_width + self.numeric_width
+        rows = self.count if self.numeric_width else self.text_rows
+        return 1 + rows, self.text_width + self.numeric_width
 
     @property
     def bytes_to_build(self) -> int:
@@ -55,8 +54,8 @@ class Inputs:
 
     def build(self, folder: Path) -> None:
         """Writes `rows.npy` and `vectors.npy`."""
-        if self.encoding:
-            self._copy_encoded(self.encoding, folder)
+        if self.text_vectors:
+            self._copy_encoded(self.text_vectors, folder)
         else:
             self._copy_ready(folder)
         if self.numeric_width:
@@ -75,10 +74,10 @@ class Inputs:
         used = np.arange(self.text_rows + 1) > 0
         self._copy_vectors(folder, self.dataset.manifest.shards[table], read, used)
 
-    def _copy_encoded(self, encoding: Encoding, folder: Path) -> None:
+    def _copy_encoded(self, stored: TextVectors, folder: Path) -> None:
         used = used_texts(self.dataset, self.kind)
         copy_columns(self.dataset, self.kind, {"text": self._rows_file(folder)}, renumber=used.cumsum())
-        self._copy_vectors(folder, self.dataset.manifest.shards["texts"], encoding.read_shard, used)
+        self._copy_vectors(folder, self.dataset.manifest.shards["texts"], stored.read_shard, used)
 
     def _copy_vectors(
         self, folder: Path, shards: Sequence[Shard], read: Callable[[Shard], np.ndarray], used: np.ndarray
@@ -136,7 +135,7 @@ def feature_scaler(dataset: Dataset, kind: Kind) -> Callable[[np.ndarray], np.nd
 
 def scaler_rows(first: Dataset, kind: Kind) -> int:
     """Given a dataset's first version."""
-    inputs = Inputs(first, kind)
+    inputs = InputTable(first, kind)
     return min(math.ceil(SCALER_SHARE * inputs.count), SCALER_VALUES // inputs.numeric_width)
 
 

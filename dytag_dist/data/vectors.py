@@ -51,7 +51,7 @@ class EncoderRecord(_Record, frozen=True):
     defaults: ModelDefaults | None = None  # kept so that finding these vectors again needs no network
 
 
-class Marker(_Record, frozen=True):
+class VectorsMarker(_Record, frozen=True):
     dataset_fingerprint: str
     encoder: EncoderRecord
     distinct_texts: dict[Kind, int]
@@ -61,7 +61,7 @@ Record = TypeVar("Record", bound=_Record)
 
 
 @dataclass(frozen=True)
-class Encoding:
+class TextVectors:
     dataset: Dataset
     settings: EncoderSettings
 
@@ -104,21 +104,25 @@ class Encoding:
         record = EncoderRecord(settings=self.settings, revision=revision, width=width, defaults=defaults)
         (self.location / "encoder.json").write_json(record.model_dump())
 
-    def marker(self) -> Marker | None:
-        return _read(self._marker_file, Marker)
+    def marker(self) -> VectorsMarker | None:
+        return _read(self._marker_file, VectorsMarker)
 
     def missing_shards(self) -> list[Shard]:
         present = set(self.location.names())
         shards = self.dataset.manifest.shards["texts"]
         return [shard for shard in shards if self._shard_file(shard).name not in present]
 
+    def count_texts(self) -> dict[Kind, int]:
+        return {kind: int(used_texts(self.dataset, kind).sum()) for kind in KINDS}
+
     def finish(self) -> None:
         encoder = self.encoder()
         if encoder is None or self.missing_shards():
             raise DataError(f"{self.location} is incomplete; every worker must see the same dataset folder")
-        counts = {kind: count_distinct_texts(self.dataset, kind) for kind in KINDS}
         fingerprint = self.dataset.manifest.fingerprint
-        marker = Marker(dataset_fingerprint=fingerprint, encoder=encoder, distinct_texts=counts)
+        marker = VectorsMarker(
+            dataset_fingerprint=fingerprint, encoder=encoder, distinct_texts=self.count_texts()
+        )
         self._marker_file.write_json(marker.model_dump())
 
     def write_shard(self, shard: Shard, numbers: np.ndarray, vectors: np.ndarray) -> None:
@@ -178,10 +182,6 @@ def used_texts(dataset: Dataset, kind: Kind) -> np.ndarray:
         used[table["text"].to_numpy()] = True
     used[0] = False
     return used
-
-
-def count_distinct_texts(dataset: Dataset, kind: Kind) -> int:
-    return int(np.count_nonzero(used_texts(dataset, kind)))
 
 
 def unit_rms(vectors: np.ndarray) -> np.ndarray:

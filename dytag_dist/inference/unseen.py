@@ -14,10 +14,10 @@ from dytag_dist.config.data import DataConfig
 from dytag_dist.data.arrays import Features
 from dytag_dist.data.dataset import Dataset, as_matrix
 from dytag_dist.data.inputs import feature_scaler
-from dytag_dist.data.loading import node_text_encoder
 from dytag_dist.data.vectors import unit_rms
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.store.features import FeatureTable
+from dytag_dist.text.dataset_encoder import node_text_encoder
 
 if TYPE_CHECKING:
     from dytag_dist.data.importing.queries import QueryNodes

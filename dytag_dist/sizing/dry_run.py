@@ -12,9 +12,10 @@ from dytag_dist.config.data import CacheConfig
 from dytag_dist.data.arrays import Features, GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.dataset import Dataset
-from dytag_dist.data.loading import feature_shapes, open_data
+from dytag_dist.data.loading import open_data
 from dytag_dist.sizing.requirements import Requirements
 from dytag_dist.tasks.problem import Problem
+from dytag_dist.text.dataset_encoder import feature_shapes
 
 MOST_EVENTS = 10_000_000  # of a longer stream, the last ones stand for all
 
@@ -50,8 +51,8 @@ def _without_vectors(dataset: Dataset, config: Config) -> GraphArrays:
     return GraphArrays(
         fingerprint=manifest.fingerprint,
         classes=manifest.classes,
-        node_features=_blank(nodes, shapes.nodes),
-        event_features=_blank(count, shapes.events),
+        node_features=_blank(nodes, shapes["nodes"]),
+        event_features=_blank(count, shapes["events"]),
         **events,
     )
 

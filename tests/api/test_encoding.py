@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from dytag_dist import node_text_encoder
 from dytag_dist.api import encoding as api
 from dytag_dist.cli import main
 from dytag_dist.config import Config, with_changes
 from dytag_dist.data.cache import MachineCache
-from dytag_dist.data.loading import load_graph, node_text_encoder, open_data
-from dytag_dist.data.vectors import DEFAULT_ENCODER, Encoding
+from dytag_dist.data.loading import load_graph, open_data
+from dytag_dist.data.vectors import DEFAULT_ENCODER, TextVectors
 from dytag_dist.errors import DataError
 from tests.support.encoders import assert_near, plain_vectors, save_tiny_encoder, scaled, write_text_dataset
 
@@ -49,14 +50,14 @@ def test_vectors_are_plain_parquet_and_made_once(config):
 
 
 def test_an_interrupted_job_is_invisible_and_resumes_by_shard(config, monkeypatch):
-    write = Encoding.write_shard
+    write = TextVectors.write_shard
 
     def write_then_stop(*args):
         write(*args)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Encoding, "write_shard", write_then_stop)
+        patch.setattr(TextVectors, "write_shard", write_then_stop)
         api.encode(config)
     with pytest.raises(DataError, match="not yet encoded"):
         load(config)

@@ -13,7 +13,7 @@ from dytag_dist.cli import main
 from dytag_dist.data.dataset import as_matrix
 from dytag_dist.data.generator.phrases import SUBJECTS
 from dytag_dist.data.generator.profiles import PROFILES, scaled_profile
-from dytag_dist.data.generator.stream import Stream
+from dytag_dist.data.generator.stream import SyntheticStream
 
 
 def columns(dataset, table, *names):
@@ -22,7 +22,7 @@ def columns(dataset, table, *names):
 
 
 def check_shape(profile, seed):
-    chunks = list(Stream(profile, np.random.default_rng(seed)))
+    chunks = list(SyntheticStream(profile, np.random.default_rng(seed)))
     src, dst, time, label = (
         np.concatenate([getattr(chunk, name) for chunk in chunks]) for name in ("src", "dst", "time", "label")
     )

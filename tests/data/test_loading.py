@@ -9,11 +9,12 @@ from sklearn.preprocessing import StandardScaler
 from dytag_dist.config.data import CacheConfig, DataConfig
 from dytag_dist.data import inputs
 from dytag_dist.data.cache import MachineCache
-from dytag_dist.data.loading import feature_shapes, load_graph, open_data, pin_data
+from dytag_dist.data.loading import load_graph, open_data, pin_data
 from dytag_dist.data.manifest import Layout, TimeFormat
 from dytag_dist.data.vectors import DEFAULT_ENCODER
 from dytag_dist.data.writer import DatasetWriter
 from dytag_dist.errors import ConfigError, DataError
+from dytag_dist.text.dataset_encoder import feature_shapes
 from tests.support.encoders import save_tiny_encoder, scaled, write_text_dataset
 from tests.support.runs import tiny_config
 from tests.support.streams import random_events, write_stream
@@ -96,7 +97,7 @@ def test_any_mix_of_inputs_loads_as_written(tmp_path_factory, nodes, events, enc
         np.testing.assert_allclose(features.vectors[features.rows], expected, rtol=2e-3, atol=1e-4)
         assert (features.vectors.dtype, features.rows.dtype) == (np.float16, np.int64)
         assert not features.vectors[0].any()
-        assert getattr(feature_shapes(config), kind) == features.vectors.shape
+        assert feature_shapes(config)[kind] == features.vectors.shape
         if features.vectors.shape[1] == 4:
             assert len(features.vectors) == len(set(tables[kind]["text"]))
     assert pin_data(pin_data(config)) == pin_data(config)
@@ -135,7 +136,7 @@ def test_a_pinned_config_survives_an_append_and_another_working_directory(tmp_pa
 def test_shapes_are_known_before_encoding(tmp_path):
     write_text_dataset(tmp_path / "data", list("vwxyz"))
     config = DataConfig(path=str(tmp_path / "data"), encoder=save_tiny_encoder(tmp_path / "tiny"))
-    assert feature_shapes(config) == ((3, 16), (6, 16))
+    assert feature_shapes(config) == {"nodes": (3, 16), "events": (6, 16)}
 
 
 def test_encoders_share_the_events(tmp_path):

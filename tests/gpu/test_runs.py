@@ -9,7 +9,6 @@ import torch
 
 from dytag_dist.api.encoding import encode
 from dytag_dist.api.planning import plan
-from dytag_dist.data.encoder import TextEncoder
 from dytag_dist.data.vectors import EncoderSettings
 from dytag_dist.distributed.control import Control
 from dytag_dist.experiments.reporting.inspection import inspect_model
@@ -17,6 +16,7 @@ from dytag_dist.graph.stream import Stream
 from dytag_dist.runs.checkpoints import open_checkpoint
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.sizing import estimate
+from dytag_dist.text.encoder import TextEncoder
 from tests.support.encoders import assert_near, plain_vectors, save_tiny_encoder, write_text_dataset
 from tests.support.gloo import GlooWorkers
 from tests.support.gpu import ON_GPU, assert_same_run, short_config, train_on

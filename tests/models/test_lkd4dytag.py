@@ -72,7 +72,7 @@ def test_the_teachers_vectors_keep_the_angles_between_the_language_models_own_st
 def test_the_student_nears_its_teacher_who_reads_only_once(taught, monkeypatch):
     config = taught(changes={"train.epochs": 15, "train.lr": 0.02, "eval.enabled": False})
     read(open_workspace(config))
-    monkeypatch.setattr("dytag_dist.data.encoder.TextEncoder", None)
+    monkeypatch.setattr("dytag_dist.text.encoder.TextEncoder", None)
     train(config)
     losses = [step["distillation"] for step in RunFolder(config.run.dir).steps()]
     assert np.mean(losses[:2]) > 0.9

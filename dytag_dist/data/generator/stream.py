@@ -60,7 +60,7 @@ class Population:
         return np.searchsorted(self._arrival, event // self.topics, side="right") - 1
 
 
-class Stream:
+class SyntheticStream:
     """Memory follows the number of nodes, not of events."""
 
     def __init__(self, profile: Profile, rng: np.random.Generator) -> None:

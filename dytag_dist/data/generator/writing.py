@@ -7,7 +7,7 @@ from tqdm import tqdm
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.generator.phrases import SUBJECTS_PER_TOPIC, Phrases, WordVectors, spell
 from dytag_dist.data.generator.profiles import Profile, scaled_profile
-from dytag_dist.data.generator.stream import CHUNK_EVENTS, Events, Stream
+from dytag_dist.data.generator.stream import CHUNK_EVENTS, Events, SyntheticStream
 from dytag_dist.data.manifest import Layout, Table
 from dytag_dist.data.writer import DatasetWriter
 from dytag_dist.errors import ConfigError
@@ -34,7 +34,7 @@ class _Generator:
         self._writer, self._profile = writer, profile
         # Separate draws, so that a seed gives the same events with text or with vectors.
         for_stream, for_phrases, for_vectors = np.random.default_rng(seed).spawn(3)
-        self._stream = Stream(profile, for_stream)
+        self._stream = SyntheticStream(profile, for_stream)
         self._phrases = Phrases(profile.classes, for_phrases)
         self._embed = WordVectors(len(self._phrases.words), width, for_vectors) if width else None
         self._column = "vector" if width else "text"

@@ -24,7 +24,7 @@ from dytag_dist.experiments.reporting.charts import (
     whole_ticks,
 )
 from dytag_dist.experiments.reporting.comparison_tables import figure_of, marked, metric_title, values
-from dytag_dist.experiments.reporting.page import Page, Section
+from dytag_dist.experiments.reporting.page import Page, PageSection
 
 _MOST_CURVES = 28  # that colours and dashes can tell apart
 
@@ -42,11 +42,11 @@ def comparison_page(folder: ComparisonFolder) -> Page:
     missing = f"{finished} of {len(results.cells)} runs have finished."
     metrics = [metric for metric in results.metrics if values(results.cells, figure_of(metric))]
     sections = [
-        Section("Failed runs", tables.failure_tables(results)),
-        Section("Results", tables.result_tables(results), _figure_charts(results, metrics)),
-        Section("Significance", list(tables.significance_tables(results, verdicts(results)))),
-        Section("Cost", [tables.cost_table(results)], _cost_charts(results, metrics)),
-        Section("Learning", charts=_learning_charts(results)),
+        PageSection("Failed runs", tables.failure_tables(results)),
+        PageSection("Results", tables.result_tables(results), _figure_charts(results, metrics)),
+        PageSection("Significance", list(tables.significance_tables(results, verdicts(results)))),
+        PageSection("Cost", [tables.cost_table(results)], _cost_charts(results, metrics)),
+        PageSection("Learning", charts=_learning_charts(results)),
     ]
     warnings = [missing] if finished < len(results.cells) else []
     config = folder.config_file.read_bytes().decode() if folder.config_file.exists() else ""

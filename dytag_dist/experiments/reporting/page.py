@@ -16,7 +16,7 @@ FIGURES = "figures"
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
     title: str
     tables: list[Table] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
@@ -29,7 +29,7 @@ class Page:
     name: str
     facts: dict[str, str]
     warnings: list[str]
-    sections: list[Section]
+    sections: list[PageSection]
     config: str  # YAML
 
     @property

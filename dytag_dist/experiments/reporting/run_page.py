@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from dytag_dist.config import Config, to_yaml
 from dytag_dist.experiments.reporting.charts import COLORS, Chart, legend, look, panels, whole_ticks
 from dytag_dist.experiments.reporting.comparison_tables import metric_title
-from dytag_dist.experiments.reporting.page import Page, Section
+from dytag_dist.experiments.reporting.page import Page, PageSection
 from dytag_dist.experiments.reporting.run_figures import figure_rows, waiver_notes
 from dytag_dist.experiments.reporting.tables import Table
 from dytag_dist.models.registry import model_class
@@ -21,10 +21,10 @@ _NOT_PENALTIES = ("step", "epoch", "loss", "grad_norm")
 Entries = list[dict[str, Any]]
 
 
-def run_page(run: RunFolder, inside: Section) -> Page:
+def run_page(run: RunFolder, inside: PageSection) -> Page:
     config, metrics = run.config(), run.metrics()
     warnings = waiver_notes(metrics) if metrics else ["This run has not finished."]
-    sections = [Section("Results", figure_tables(metrics or {})), *training_sections(run), inside]
+    sections = [PageSection("Results", figure_tables(metrics or {})), *training_sections(run), inside]
     facts = setting_facts(config) | (_cost_facts(metrics) if metrics else {})
     name = f"{facts.pop('Model')} on {facts.pop('Dataset')}"
     return Page("Run", name, {"Folder": run.location.name, **facts}, warnings, sections, to_yaml(config))
@@ -52,7 +52,7 @@ def figure_tables(metrics: dict[str, Any]) -> list[Table]:
     return [Table("Results", header, rows, notes=notes, text_columns=2)]
 
 
-def training_sections(run: RunFolder) -> list[Section]:
+def training_sections(run: RunFolder) -> list[PageSection]:
     config, steps, validations = run.config(), run.steps(), run.validations()
     if not steps:
         return []
@@ -61,14 +61,14 @@ def training_sections(run: RunFolder) -> list[Section]:
     if validations:
         caption += " The dotted line marks the best validation."
     curves = Chart("learning-curves", caption, partial(_draw_curves, steps, validations, metric))
-    sections = [Section("Learning", charts=[curves])]
+    sections = [PageSection("Learning", charts=[curves])]
     if validations and (terms := [name for name in steps[0] if name not in _NOT_PENALTIES]):
         name = model_class(config.model.name).penalty_name
         part = metric.partition(".")[0]
         metric = f"{part}.auc" if "auc" in validations[0]["metrics"][part] else metric
         caption = f"The {name} as it enters the training loss, averaged between validations."
         draw = partial(_draw_penalties, name, penalty_means(steps, validations, terms), validations, metric)
-        sections.append(Section(name.capitalize(), charts=[Chart("penalties", caption, draw)]))
+        sections.append(PageSection(name.capitalize(), charts=[Chart("penalties", caption, draw)]))
     return sections
 
 

@@ -25,7 +25,7 @@ from dytag_dist.experiments.reporting.charts import (
     whole_ticks,
 )
 from dytag_dist.experiments.reporting.comparison_tables import metric_title
-from dytag_dist.experiments.reporting.page import Page, Section
+from dytag_dist.experiments.reporting.page import Page, PageSection
 from dytag_dist.experiments.reporting.run_figures import waiver_notes
 from dytag_dist.experiments.reporting.run_page import figure_tables, setting_facts, training_sections
 from dytag_dist.experiments.reporting.tables import Strong, Table
@@ -51,13 +51,13 @@ def study_page(study: StudyFolder) -> Page:
     if best:
         note = f"Trial {best.number} {'won' if result else 'leads'}, with a {metric} of {best.value:.4f}: "
         tables = figure_tables(result["metrics"]) if result else []
-        sections.append(Section("Results", tables, note=f"{note}{best.settings}."))
+        sections.append(PageSection("Results", tables, note=f"{note}{best.settings}."))
     if measured := [trial for trial in trials if trial.curve]:
         sections += _search_sections(config.tune, measured, best, metric)
     if result:
         charts = [chart for each in training_sections(RunFolder(study.best_run)) for chart in each.charts]
-        sections.append(Section("The winner's full training", charts=charts))
-    sections.append(Section("Trials", [_trial_table(trials, list(config.tune.dimensions), best)]))
+        sections.append(PageSection("The winner's full training", charts=charts))
+    sections.append(PageSection("Trials", [_trial_table(trials, list(config.tune.dimensions), best)]))
     warnings = waiver_notes(result["metrics"]) if result else ["This study has not finished."]
     return Page("Study", study.location.name, facts, warnings, sections, to_yaml(config))
 
@@ -77,7 +77,7 @@ def importances(settings: TuneConfig, trials: list[Trial]) -> dict[str, float]:
 
 def _search_sections(
     settings: TuneConfig, trials: list[Trial], best: Trial | None, metric: str
-) -> list[Section]:
+) -> list[PageSection]:
     caption = "Each trial's best validation, and its epochs. A pruned trial had fewer steps to improve in."
     history = Chart("history", caption, partial(_draw_history, trials, best, metric))
     draw = partial(_draw_settings, settings.dimensions, trials, metric)
@@ -96,7 +96,10 @@ def _search_sections(
         charts.insert(
             0, Chart("importance", caption, partial(_draw_importances, importances(settings, ended)))
         )
-    return [Section("History", charts=[history]), Section("Searched settings", charts=charts, note=note)]
+    return [
+        PageSection("History", charts=[history]),
+        PageSection("Searched settings", charts=charts, note=note),
+    ]
 
 
 def _draw_history(trials: list[Trial], best: Trial | None, metric: str, figure: Figure) -> None:

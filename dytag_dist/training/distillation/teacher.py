@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dytag_dist.data.encoding import folder_digest
 from dytag_dist.data.vectors import EncoderSettings, unit_rms
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.errors import DataError
 from dytag_dist.graph.batches import as_tensor
 from dytag_dist.graph.epochs import EpochSchedule
 from dytag_dist.models.base import Teacher
+from dytag_dist.text.dataset_encoder import folder_digest
 from dytag_dist.training.workspace import Workspace
 
 if TYPE_CHECKING:
-    from dytag_dist.data.encoder import TextEncoder
+    from dytag_dist.text.encoder import TextEncoder
     from dytag_dist.training.distillation.prompts import Prompts
 
 PART_EVENTS = 16_384  # in one cache entry, which is the most that a stopped run loses
@@ -123,7 +123,7 @@ class TeacherVectors:
 
     @cached_property
     def _encoder(self) -> "TextEncoder":
-        from dytag_dist.data.encoder import TextEncoder
+        from dytag_dist.text.encoder import TextEncoder
 
         settings = EncoderSettings(name=self.teacher.name, pooling="mean", max_tokens=_PROMPT_TOKENS)
         return TextEncoder(settings, device=self.workspace.group.device.type)

@@ -7,10 +7,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dytag_dist.data import encoder as encoder_module
-from dytag_dist.data.encoder import TextEncoder, length_batches
 from dytag_dist.data.vectors import DEFAULT_ENCODER, EncoderSettings
 from dytag_dist.errors import ConfigError
+from dytag_dist.text import encoder as encoder_module
+from dytag_dist.text.encoder import TextEncoder, length_batches
 from tests.support.encoders import assert_near, plain_vectors, save_tiny_encoder, scaled
 
 TEXTS = ["a", "the quick brown fox", "naïve 東京 🙂", "long " * 500, "line\nbreak", "a"]
