@@ -72,7 +72,8 @@ class MachineCache:
                 self._make_room(size)
                 self._build(folder, {"key": dict(key), "title": title or json.dumps(dict(key))}, build)
                 arrays = _open_entry(folder)
-            self._keep_under_cap()
+            if self.max_size is not None:
+                self.prune(self.max_size)
         return arrays
 
     def scratch(self) -> Path:
@@ -127,13 +128,9 @@ class MachineCache:
             )
         self.prune(min(capacity, self.max_size if self.max_size is not None else capacity) - size)
 
-    def _keep_under_cap(self) -> None:
-        if self.max_size is not None:
-            self.prune(self.max_size)
-
     def _evict(self, folder: Path) -> bool:
         # The entry's lock keeps out a process that is about to map it.
-        with suppress(Timeout, FileNotFoundError), self._lock_file(folder.stem).acquire(timeout=0):
+        with suppress(Timeout, FileNotFoundError), self._lock(folder.stem, timeout=0):
             if not _in_use(folder):
                 shutil.rmtree(folder)
                 return True
@@ -161,11 +158,8 @@ class MachineCache:
             shutil.rmtree(folder, ignore_errors=True)
             os.close(descriptor)
 
-    def _lock_file(self, name: str) -> FileLock:
-        return FileLock(self.root / "dytag-locks" / name)
-
-    def _lock(self, name: str) -> Any:
-        return self._lock_file(name).acquire(timeout=BUILD_TIMEOUT_SECONDS, poll_interval=0.02)
+    def _lock(self, name: str, timeout: float = BUILD_TIMEOUT_SECONDS) -> Any:
+        return FileLock(self.root / "dytag-locks" / name).acquire(timeout, poll_interval=0.02)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
-from tqdm import tqdm
+from tqdm.contrib.concurrent import thread_map
 
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.manifest import Shard, Table
 
 PARALLEL_SHARDS = 4
+_PROGRESS: dict[str, Any] = {"leave": False, "disable": None, "delay": 1}
 
 
 class ArrayFile:
@@ -40,13 +41,7 @@ class ArrayFile:
 def for_each_shard(shards: Sequence[Shard], job: Callable[[Shard, int], None], title: str) -> None:
     """Calls `job(shard, rows before it)`."""
     starts = accumulate((shard.rows for shard in shards), initial=0)
-    with ThreadPoolExecutor(PARALLEL_SHARDS) as pool:
-        done = pool.map(job, shards, starts)
-        try:
-            for _ in tqdm(done, f"caching {title}", len(shards), leave=False, disable=None, delay=1):
-                pass
-        finally:
-            pool.shutdown(cancel_futures=True)
+    thread_map(job, shards, starts, max_workers=PARALLEL_SHARDS, desc=f"caching {title}", **_PROGRESS)
 
 
 def copy_columns(

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from functools import partial
-from operator import attrgetter
 from statistics import fmean, stdev
 
 from matplotlib.artist import Artist
@@ -23,7 +22,7 @@ from dytag_dist.experiments.reporting.charts import (
     short,
     whole_ticks,
 )
-from dytag_dist.experiments.reporting.comparison_tables import figure_of, marked, metric_title, values
+from dytag_dist.experiments.reporting.comparison_tables import marked, metric_title, values
 from dytag_dist.experiments.reporting.page import Page, PageSection
 
 _MOST_CURVES = 28  # that colours and dashes can tell apart
@@ -40,13 +39,20 @@ def comparison_page(folder: ComparisonFolder) -> Page:
         "Reference": results.reference,
     }
     missing = f"{finished} of {len(results.cells)} runs have finished."
-    metrics = [metric for metric in results.metrics if values(results.cells, figure_of(metric))]
+    metrics = [metric for metric in results.metrics if values(results.cells, metric)]
+    cost, learning = [], []
+    if metrics and len(results.rows) <= _MOST_CURVES:
+        caption = "Mean figure against the mean time of an epoch."
+        cost = [Chart("cost", caption, partial(_draw_cost, results, metrics[0]))]
+    if any(cell.curve for cell in results.cells) and len(results.rows) <= _MOST_CURVES:
+        caption = "Validation while training: the mean over the seeds, for as long as all of them trained."
+        learning = [Chart("learning-curves", caption, partial(_draw_learning, results))]
     sections = [
         PageSection("Failed runs", tables.failure_tables(results)),
         PageSection("Results", tables.result_tables(results), _figure_charts(results, metrics)),
         PageSection("Significance", list(tables.significance_tables(results, verdicts(results)))),
-        PageSection("Cost", [tables.cost_table(results)], _cost_charts(results, metrics)),
-        PageSection("Learning", charts=_learning_charts(results)),
+        PageSection("Cost", [tables.cost_table(results)], cost),
+        PageSection("Learning", charts=learning),
     ]
     warnings = [missing] if finished < len(results.cells) else []
     config = folder.config_file.read_bytes().decode() if folder.config_file.exists() else ""
@@ -69,20 +75,6 @@ def _figure_charts(results: Results, metrics: list[str]) -> list[Chart]:
     ]
 
 
-def _cost_charts(results: Results, metrics: list[str]) -> list[Chart]:
-    if not metrics or len(results.rows) > _MOST_CURVES:
-        return []
-    caption = "Mean figure against the mean time of an epoch."
-    return [Chart("cost", caption, partial(_draw_cost, results, metrics[0]))]
-
-
-def _learning_charts(results: Results) -> list[Chart]:
-    if not any(cell.curve for cell in results.cells) or len(results.rows) > _MOST_CURVES:
-        return []
-    caption = "Validation while training: the mean over the seeds, for as long as all of them trained."
-    return [Chart("learning-curves", caption, partial(_draw_learning, results))]
-
-
 def _axis_title(results: Results, metric: str) -> str:
     return f"{results.period} {metric_title(metric)}"
 
@@ -92,7 +84,7 @@ def _draw_seeds(results: Results, metric: str, figure: Figure) -> None:
     grid = panels(figure, results.datasets, 0.9 + 0.22 * len(rows), sharey=True)
     for axes, dataset in zip(grid, results.datasets, strict=True):
         for place, row in enumerate(rows):
-            if found := values(results.runs[row, dataset], figure_of(metric)):
+            if found := values(results.runs[row, dataset], metric):
                 color = COLORS[row.variant == results.reference] if results.is_comparable(row) else GREY
                 axes.plot(found, [place] * len(found), "o", color=color, alpha=0.5, markeredgewidth=0, ms=5)
                 axes.plot(fmean(found), place, "|", color=color, markersize=11, markeredgewidth=2)
@@ -110,13 +102,11 @@ def _draw_sweep(results: Results, key: str, metric: str, figure: Figure) -> None
     for axes, dataset in zip(panels(figure, results.datasets, 2.8), results.datasets, strict=True):
         places = positions(axes, (row.value for rows in curves.values() for row in rows))
         for number, (name, rows) in enumerate(curves.items()):
-            found = {places[row.value]: values(results.runs[row, dataset], figure_of(metric)) for row in rows}
+            found = {places[row.value]: values(results.runs[row, dataset], metric) for row in rows}
             points = [(x, fmean(y), stdev(y) if y[1:] else 0) for x, y in sorted(found.items()) if y]
             if points:
                 x, y, spread = zip(*points, strict=True)
-                entries[name] = axes.errorbar(x, y, spread, capsize=2, elinewidth=0.8, **look(number)).lines[
-                    0
-                ]
+                entries[name] = axes.errorbar(x, y, spread, capsize=2, elinewidth=0.8, **look(number))[0]
         axes.set(xlabel=key, ylabel=_axis_title(results, metric))
     legend(figure, entries)
 
@@ -126,7 +116,7 @@ def _draw_cost(results: Results, metric: str, figure: Figure) -> None:
     for axes, dataset in zip(panels(figure, results.datasets), results.datasets, strict=True):
         for number, row in enumerate(results.rows):
             cells = results.runs[row, dataset]
-            seconds, found = values(cells, attrgetter("seconds_per_epoch")), values(cells, figure_of(metric))
+            seconds, found = values(cells, "seconds_per_epoch"), values(cells, metric)
             if seconds and found:
                 style = look(number, linestyle="", markersize=6)
                 (entries[marked(results, row)],) = axes.plot(fmean(seconds), fmean(found), **style)

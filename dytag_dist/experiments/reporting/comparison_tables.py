@@ -1,8 +1,7 @@
 """The tables of a comparison."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from operator import attrgetter
+from collections.abc import Iterator
+from dataclasses import asdict
 from statistics import fmean, stdev
 from typing import Any
 
@@ -12,7 +11,6 @@ from dytag_dist.experiments.reporting.tables import Strong, Table, as_latex, as_
 from dytag_dist.spreadsheets import as_csv
 
 MAX_COLUMNS = 6  # beyond which each metric gets a table of its own
-Measure = Callable[[Cell], float | None]
 _COSTS = ("seconds_per_epoch", "memory_bytes")
 _SHORT_NAMES = {"ap": "AP", "auc": "AUC", "mrr": "MRR", "f1": "F1"}
 _PAIRS = {
@@ -26,12 +24,10 @@ def metric_title(metric: str) -> str:
     return f"{part} {_SHORT_NAMES.get(measure, measure)}".strip()
 
 
-def figure_of(metric: str) -> Measure:
-    return partial(Cell.figure, metric=metric)
-
-
-def values(cells: list[Cell], measure: Measure) -> list[float]:
-    return [value for value in map(measure, cells) if value is not None]
+def values(cells: list[Cell], measure: str) -> list[float]:
+    """Of a metric or a cost, from the runs that have it."""
+    found = (getattr(cell, measure) if measure in _COSTS else cell.figure(measure) for cell in cells)
+    return [value for value in found if value is not None]
 
 
 def marks(results: Results, row: Row) -> str:
@@ -67,9 +63,9 @@ def table_files(results: Results) -> dict[str, str]:
     tables = all_tables(results, tests)
     contents = (
         "\n".join(map(as_markdown, tables)),
-        "\n".join([r"% Requirements \usepackage{booktabs}.", *map(as_latex, tables)]),
-        as_csv(_summary_rows(results)),
-        as_csv(_run_rows(results)),
+        "\n".join([r"% Needs \usepackage{booktabs}.", *map(as_latex, tables)]),
+        _csv(list(_summary_records(results))),
+        _csv(list(_run_records(results))),
         as_csv(_test_rows(results, tests)),
     )
     return dict(zip(TABLES, contents, strict=True))
@@ -77,7 +73,7 @@ def table_files(results: Results) -> dict[str, str]:
 
 def _result_table(results: Results, metrics: list[str]) -> Table:
     columns = [(dataset, metric) for dataset in results.datasets for metric in metrics]
-    cells = [_column(results, dataset, figure_of(metric)) for dataset, metric in columns]
+    cells = [_column(results, dataset, metric) for dataset, metric in columns]
     rows = [[marked(results, row), *line] for row, *line in zip(results.rows, *cells, strict=True)]
     title = f"{results.task.replace('_', ' ').capitalize()}, {results.period} period"
     if len(metrics) == 1:
@@ -88,9 +84,9 @@ def _result_table(results: Results, metrics: list[str]) -> Table:
     return Table(title, header, rows, ["", *(dataset for dataset, _ in columns)], _notes(results))
 
 
-def _column(results: Results, dataset: str, measure: Measure) -> list[str]:
+def _column(results: Results, dataset: str, metric: str) -> list[str]:
     """The best mean is bold, among comparable rows and within each sweep."""
-    found = {row: values(results.runs[row, dataset], measure) for row in results.rows}
+    found = {row: values(results.runs[row, dataset], metric) for row in results.rows}
     means = {row: fmean(each) for row, each in found.items() if each and results.is_comparable(row)}
     best = {row.key: mean for row, mean in sorted(means.items(), key=lambda item: item[1])}
     texts = {row: _spread(results.runs[row, dataset], found[row]) for row in results.rows}
@@ -134,7 +130,7 @@ def cost_table(results: Results) -> Table:
     for row in results.rows:
         line = [marked(results, row)]
         for dataset in results.datasets:
-            seconds, memory = (values(results.runs[row, dataset], attrgetter(name)) for name in _COSTS)
+            seconds, memory = (values(results.runs[row, dataset], name) for name in _COSTS)
             line.append(f"{fmean(seconds):,.2f}" if seconds else "–")
             line.append(f"{max(memory) / 2**20:,.0f}" if memory else "–")
         rows.append(line)
@@ -150,20 +146,7 @@ def cost_table(results: Results) -> Table:
 def significance_tables(results: Results, tests: list[Verdict]) -> Iterator[Table]:
     header = ["", "Metric", "Conclusion", "Difference × 100", "Wins", "Ties", "Losses", "p", "Holm p"]
     for unit, pairs in _PAIRS.items():
-        rows = [
-            [
-                *(
-                    test.row.label,
-                    metric_title(test.metric),
-                    test.conclusion,
-                    f"{100 * test.difference:+.2f}",
-                ),
-                *map(str, (test.wins, test.ties, test.losses)),
-                *(f"{test.p:.3g}", f"{test.adjusted_p:.3g}"),
-            ]
-            for test in tests
-            if test.unit == unit
-        ]
+        rows = [_verdict_row(test) for test in tests if test.unit == unit]
         notes = [f"{pairs} Two-sided, at {LEVEL}, after Holm's correction over each metric's rows."]
         if any("too few pairs" in row for row in rows):
             notes.append(
@@ -174,56 +157,45 @@ def significance_tables(results: Results, tests: list[Verdict]) -> Iterator[Tabl
             yield Table(title, header, rows, notes=notes, text_columns=3)
 
 
-def _identity(row: Row) -> list[Any]:
-    return [row.variant, row.key, row.value]
+def _verdict_row(test: Verdict) -> list[str]:
+    about = [test.row.label, metric_title(test.metric), test.conclusion, f"{100 * test.difference:+.2f}"]
+    return [*about, *map(str, (test.wins, test.ties, test.losses)), f"{test.p:.3g}", f"{test.adjusted_p:.3g}"]
 
 
-def _summary_rows(results: Results) -> Iterator[list[Any]]:
-    yield ["variant", "key", "value", "dataset", "protocol", "waived", "measure", "mean", "deviation", "runs"]
-    measures: dict[str, Measure] = {metric: figure_of(metric) for metric in results.metrics}
-    measures |= {name: attrgetter(name) for name in _COSTS}
+def _csv(records: list[dict[str, Any]]) -> str:
+    return as_csv([records[0].keys(), *(record.values() for record in records)])
+
+
+def _summary_records(results: Results) -> Iterator[dict[str, Any]]:
     for (row, dataset), cells in results.runs.items():
         waived = " ".join(sorted({name for cell in cells for name in cell.waived}))
-        about = [*_identity(row), dataset, cells[0].conditions["protocol"], waived]
-        for name, measure in measures.items():
-            found = values(cells, measure)
-            yield [
-                *about,
-                name,
-                fmean(found) if found else None,
-                stdev(found) if found[1:] else None,
-                len(found),
-            ]
+        about = asdict(row) | {
+            "dataset": dataset,
+            "protocol": cells[0].conditions["protocol"],
+            "waived": waived,
+        }
+        for name in dict.fromkeys((*results.metrics, *_COSTS)):
+            found = values(cells, name)
+            mean, deviation = fmean(found) if found else None, stdev(found) if found[1:] else None
+            yield about | {"measure": name, "mean": mean, "deviation": deviation, "runs": len(found)}
 
 
-def _run_rows(results: Results) -> Iterator[list[Any]]:
-    names = list(dict.fromkeys(name for cell in results.cells for name in cell.figures or {}))
-    yield [
-        "variant",
-        "key",
-        "value",
-        "dataset",
-        "seed",
-        "protocol",
-        "waived",
-        *names,
-        *_COSTS,
-        "folder",
-        "error",
-    ]
+def _run_records(results: Results) -> Iterator[dict[str, Any]]:
+    names = dict.fromkeys(name for cell in results.cells for name in cell.figures or {})
     for cell in results.cells:
-        about = [
-            *_identity(cell.row),
-            cell.dataset,
-            cell.seed,
-            cell.conditions["protocol"],
-            " ".join(cell.waived),
-        ]
-        yield [*about, *map(cell.figure, names), *attrgetter(*_COSTS, "folder", "error")(cell)]
+        yield {
+            **asdict(cell.row),
+            "dataset": cell.dataset,
+            "seed": cell.seed,
+            "protocol": cell.conditions["protocol"],
+            "waived": " ".join(cell.waived),
+            **{name: cell.figure(name) for name in names},
+            **{name: getattr(cell, name) for name in (*_COSTS, "folder", "error")},
+        }
 
 
 def _test_rows(results: Results, tests: list[Verdict]) -> Iterator[list[Any]]:
     names = ("metric", "unit", "wins", "ties", "losses", "difference", "p", "adjusted_p", "conclusion")
     yield ["variant", "key", "value", "reference", *names]
     for test in tests:
-        yield [*_identity(test.row), results.reference, *attrgetter(*names)(test)]
+        yield [*asdict(test.row).values(), results.reference, *(getattr(test, name) for name in names)]

@@ -32,14 +32,10 @@ class Page:
     sections: list[PageSection]
     config: str  # YAML
 
-    @property
-    def charts(self) -> list[Chart]:
-        return [chart for section in self.sections for chart in section.charts]
-
     def write(self, folder: Location, formats: Sequence[str] = ()) -> Location:
         """Each chart also goes to a file of its own, as SVG and in `formats`. The page comes last."""
         images = {}
-        for chart in self.charts:
+        for chart in (chart for section in self.sections for chart in section.charts):
             contents = chart.render(dict.fromkeys(["svg", *formats]))
             images[chart.name] = b64encode(contents["svg"]).decode()
             for kind, content in contents.items():

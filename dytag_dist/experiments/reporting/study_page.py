@@ -80,11 +80,8 @@ def _search_sections(
 ) -> list[PageSection]:
     caption = "Each trial's best validation, and its epochs. A pruned trial had fewer steps to improve in."
     history = Chart("history", caption, partial(_draw_history, trials, best, metric))
-    draw = partial(_draw_settings, settings.dimensions, trials, metric)
-    charts, note = (
-        [Chart("settings", "Each trial's best validation against each searched setting.", draw)],
-        "",
-    )
+    caption, note = "Each trial's best validation against each searched setting.", ""
+    charts = [Chart("settings", caption, partial(_draw_settings, settings.dimensions, trials, metric))]
     ended = [trial for trial in trials if trial.state in ("complete", "pruned")]
     if len({trial.value for trial in ended}) < FEWEST_TRIALS_FOR_IMPORTANCE:
         note = f"Importance needs {FEWEST_TRIALS_FOR_IMPORTANCE} trials with distinct figures."

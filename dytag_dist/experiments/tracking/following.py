@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dytag_dist.config import Config
@@ -51,22 +52,17 @@ def tracked_study(config: Config, folder: "StudyFolder") -> AbstractContextManag
     sent, group = _Sent(config, folder.location), config.log.name or folder.location.name
     statuses: dict[str, Status] = {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}
     if not folder.trials():
-        sent.clear()
+        (folder.location / _SENT).remove()
 
     def update(_: Status | None) -> None:
         for trial in folder.trials():
             if trial.state in statuses and trial.number not in sent.get("trials", []):
-                name = f"{group}/trial-{trial.number}"
-                tracker = open_tracker(config.log, name, _params(config) | trial.params, group, None)
+                tracker = open_tracker(config, f"{group}/trial-{trial.number}", None, group, trial.params)
                 tracker.send(
                     [(count, {"trial/validation": value}) for count, value in enumerate(trial.curve, 1)]
                 )
-                figures = {
-                    "trial/value": trial.value,
-                    "trial/steps": trial.steps,
-                    "trial/seconds": trial.seconds,
-                }
-                tracker.close(statuses[trial.state], _numbers(figures))
+                figures = {"value": trial.value, "steps": trial.steps, "seconds": trial.seconds}
+                tracker.close(statuses[trial.state], _numbers({"trial": figures}))
                 sent.note(trials=[*sent.get("trials", []), trial.number])
 
     return _following(config, update)
@@ -80,9 +76,7 @@ class _RunFollower:
     def update(self, status: Status | None) -> None:
         config, run, sent = self._config, self._run, self._sent
         if self._tracker is None:
-            self._tracker = open_tracker(
-                config.log, config.log.name or _name(run), _params(config), None, sent.get("id")
-            )
+            self._tracker = open_tracker(config, config.log.name or _name(run), sent.get("id"))
             sent.note(id=self._tracker.id)
         steps = [(entry.pop("step"), entry) for entry in run.steps()]
         validations = [(entry["step"], entry["metrics"]) for entry in run.validations()]
@@ -102,23 +96,18 @@ class _Sent:
     def __init__(self, config: Config, folder: Location) -> None:
         self._file = folder / _SENT
         self._header = {"format_version": FORMAT_VERSION, **config.log.model_dump(exclude={"name"})}
-        self._values: dict[str, Any] | None = None
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self._load().get(name, default)
+        return self._values.get(name, default)
 
     def note(self, **values: Any) -> None:
-        self._load().update(values)
+        self._values.update(values)
         self._file.write_json(self._values)
 
-    def clear(self) -> None:
-        self._file.remove()
-
-    def _load(self) -> dict[str, Any]:
-        if self._values is None:
-            stored = self._file.read_json() if self._file.exists() else {}
-            self._values = stored if self._header.items() <= stored.items() else dict(self._header)
-        return self._values
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        stored = self._file.read_json() if self._file.exists() else {}
+        return stored if self._header.items() <= stored.items() else dict(self._header)
 
 
 @contextmanager
@@ -169,10 +158,6 @@ def _cause(config: Config, error: Exception) -> str:
         return f"{error}; install dytag-dist[{config.log.tracker}]"
     text = str(error).strip().partition("\n")[0] or type(error).__name__
     return re.sub(r"(?<=://)\S*@", "", text)[:300]  # an address from the environment may hold a password
-
-
-def _params(config: Config) -> dict[str, Any]:
-    return dict(dotted(config.model_dump(mode="json", exclude={"tune", "compare"})))
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:

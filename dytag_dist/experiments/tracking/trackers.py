@@ -3,35 +3,23 @@
 import os
 import time
 import uuid
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
+from dytag_dist.config import Config
+from dytag_dist.config.base import dotted
 from dytag_dist.config.log import LogConfig
 
 Rows = list[tuple[int, dict[str, float]]]  # step, and values by name
+Params = dict[str, Any]
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 
 _MLFLOW_BATCH = 1000  # its server's limit
 _WANDB_TIMEOUT_S = 30
 
 
-class Tracker(Protocol):
-    id: str
-
-    def send(self, rows: Rows) -> None: ...
-
-    def close(self, status: Status, summary: dict[str, float]) -> None: ...
-
-
-def open_tracker(
-    config: LogConfig, name: str, params: dict[str, Any], group: str | None, id: str | None
-) -> Tracker:
-    """Continues the run `id`, or begins one."""
-    return (MLflow if config.tracker == "mlflow" else WandB)(config, name, params, group, id)
-
-
 class MLflow:
     def __init__(
-        self, config: LogConfig, name: str, params: dict[str, Any], group: str | None, id: str | None
+        self, config: LogConfig, name: str, params: Params, group: str | None, id: str | None
     ) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # we try again ourselves
@@ -69,7 +57,7 @@ class MLflow:
 
 class WandB:
     def __init__(
-        self, config: LogConfig, name: str, params: dict[str, Any], group: str | None, id: str | None
+        self, config: LogConfig, name: str, params: Params, group: str | None, id: str | None
     ) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -106,3 +94,14 @@ class WandB:
     def close(self, status: Status, summary: dict[str, float]) -> None:
         self._run.summary.update(summary)
         self._run.finish(exit_code=int(status != "FINISHED"))
+
+
+Tracker = MLflow | WandB
+
+
+def open_tracker(
+    config: Config, name: str, id: str | None, group: str | None = None, searched: Params | None = None
+) -> Tracker:
+    """Continues the run `id`, or begins one."""
+    params = dict(dotted(config.model_dump(mode="json", exclude={"tune", "compare"}))) | (searched or {})
+    return (MLflow if config.log.tracker == "mlflow" else WandB)(config.log, name, params, group, id)
