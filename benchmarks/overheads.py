@@ -14,7 +14,7 @@ from benchmarks.training import DEFAULT_MODEL, mid_stream, our_steps, paper_sett
 from dytag_dist.config import with_changes
 from dytag_dist.config.data import CacheConfig
 from dytag_dist.data.cache import MachineCache, readable
-from dytag_dist.data.loading import load_graph
+from dytag_dist.data.loading import load_graph, open_data
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.training.trainer import Trainer
 
@@ -22,7 +22,7 @@ from dytag_dist.training.trainer import Trainer
 def cache(bench: Bench) -> Iterator[Row]:
     for graph, dataset in bench.graphs.items():
         empty = MachineCache(CacheConfig(dir=str(bench.new_folder())))
-        load = partial(load_graph, bench.config(dataset, DEFAULT_MODEL).data, empty)
+        load = partial(load_graph, open_data(bench.config(dataset, DEFAULT_MODEL).data), empty)
         built, opened = (timed(load, time.perf_counter)[1] for _ in range(2))
         size = readable(sum(entry.size for entry in empty.entries()))
         yield Row(f"building a cache of {size}: {graph}", built, "s")

@@ -8,7 +8,7 @@ from dytag_dist.cluster.session import on_users_cluster
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.data.cache import MachineCache
-from dytag_dist.data.loading import load_graph, open_data
+from dytag_dist.data.loading import OpenData, load_graph, open_data
 from dytag_dist.data.manifest import Shard
 from dytag_dist.data.vectors import TextVectors
 from dytag_dist.text.dataset_encoder import check_unchanged, encode_shard, open_encoder
@@ -20,13 +20,16 @@ MIN_TEXTS_FOR_RAY = 50_000  # fewer are done before Ray and its workers have sta
 
 def encode(config: Config) -> int:
     """Encode the texts of `config.data` that have no vector yet, and return how many those were."""
-    _, _, stored = open_data(config.data)
-    if stored is None:
+    return encode_missing(open_data(config.data), config.cluster)
+
+
+def encode_missing(data: OpenData, cluster: ClusterConfig) -> int:
+    if (stored := data.text_vectors) is None:
         return 0
     check_unchanged(stored)
     shards = stored.missing_shards()
     if shards:
-        _encode_shards(stored, shards, config.cluster)
+        _encode_shards(stored, shards, cluster)
     if shards or stored.marker() is None:
         stored.finish()
     return sum(shard.rows for shard in shards)
@@ -34,8 +37,8 @@ def encode(config: Config) -> int:
 
 def warm_cache(config: Config) -> None:
     """Encode what is missing, and copy the dataset into this machine's cache."""
-    encode(config)
-    load_graph(config.data, MachineCache(config.cache))
+    encode_missing(data := open_data(config.data), config.cluster)
+    load_graph(data, MachineCache(config.cache))
 
 
 def _encode_shards(stored: TextVectors, shards: list[Shard], cluster: ClusterConfig) -> None:

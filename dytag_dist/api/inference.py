@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dytag_dist.api import training
-from dytag_dist.api.encoding import encode
+from dytag_dist.api.encoding import encode_missing
 from dytag_dist.config import Config
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.importing.options import Source, Spelling
@@ -90,7 +90,7 @@ class Run:
         its input from a `src_text` or `dst_text` column, or from the node file.
         """
         file, trained = _output(out, ids, queries), self._open()
-        classes = _classes(trained)
+        classes = trained.classes
         if every_class and not classes:
             raise ConfigError(f"{self.path} predicts links, so it has no classes to list")
         with_dst = TASKS[self.config.task.name].reads_destination(self.config)
@@ -137,7 +137,7 @@ class Run:
             )
         file, trained = _output(out, ids, queries), self._open()
         if file:
-            file.require_writable(_node_ids(trained.dataset, only_destinations=True))
+            file.require_writable(_node_ids(trained.history.dataset, only_destinations=True))
         distinct = _distinct_queries(
             trained, queries, file, with_dst=False, src=src, time=time, spelling=spelling
         )
@@ -148,7 +148,7 @@ class Run:
             RecommendOptions(top, exclude_linked, shortlist, recall_queries),
         )
         answers = training.run_job(job, trained.config.cluster)
-        frame = _deliver(distinct.recommendations(answers, trained.dataset), file)
+        frame = _deliver(distinct.recommendations(answers, trained.history.dataset), file)
         frame.attrs.update(_recall(answers))
         return frame
 
@@ -165,15 +165,17 @@ class Run:
         """
         file, trained = _output(out, ids), self._open()
         if file:
-            file.require_writable(_node_ids(trained.dataset, only_destinations=False))
+            file.require_writable(_node_ids(trained.history.dataset, only_destinations=False))
         if time is None:
-            last = np.array([trained.dataset.manifest.last_time], trained.dataset.manifest.time.dtype)
+            last = np.array(
+                [trained.history.dataset.manifest.last_time], trained.history.dataset.manifest.time.dtype
+            )
             moment = np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
         else:
             moment = _moment(time, trained)
         _prepare(trained, moment[0])
         answers = training.run_job(partial(embed_job, trained, moment), trained.config.cluster)
-        return _deliver(embeddings(answers, trained.dataset), file)
+        return _deliver(embeddings(answers, trained.history.dataset), file)
 
     def _open(self) -> Trained:
         return Trained.open(self._folder, self._changes)
@@ -189,22 +191,17 @@ def _node_ids(dataset: Dataset, *, only_destinations: bool) -> Iterator[pa.Chunk
         yield nodes["id"].filter(nodes["side"].to_numpy() == DESTINATION_SIDE) if is_one_side else nodes["id"]
 
 
-def _classes(trained: Trained) -> tuple[str, ...]:
-    data, predicts_links = trained.config.data, trained.config.task.name == "link_prediction"
-    return () if predicts_links else Dataset.open(data.path, data.version).manifest.classes
-
-
 def _read(source: Source, trained: Trained, **options: Any) -> "Queries":
     from dytag_dist.data.importing.queries import read_queries
 
-    return read_queries(source, trained.dataset, **options)
+    return read_queries(source, trained.history.dataset, **options)
 
 
 def _moment(time: str | float | date, trained: Trained) -> np.ndarray:
     try:
         return _read(pa.table({"src": ["any"], "time": [time]}), trained, with_dst=False).time
     except DataError as error:
-        manifest = trained.dataset.manifest
+        manifest = trained.history.dataset.manifest
         example = manifest.time.show(manifest.last_time)
         raise ConfigError(
             f"cannot read the time {time!r}; spell it as the dataset's last, {example}"
@@ -223,7 +220,7 @@ def _distinct_queries(
 
 def _prepare(trained: Trained, earliest: float) -> None:
     """Encodes what an append has brought."""
-    encode(trained.config.model_copy(update={"data": trained.history}))
+    encode_missing(trained.history, trained.config.cluster)
     name = trained.config.model.name
     if model_class(name).static and earliest < trained.checkpoint.shape.time.end:
         logger.warning(

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dytag_dist.api.console import console
-from dytag_dist.api.encoding import encode
+from dytag_dist.api.encoding import encode_missing
 from dytag_dist.cluster.session import on_users_cluster, ray_session
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
@@ -29,7 +29,7 @@ def train(config: Config) -> dict[str, Any]:
     run = resolve(config)
     name_unread_settings([run.config])
     if run.stored:
-        mention_newer_data(run.folder.location, run.dataset)
+        mention_newer_data(run.folder.location, run.data.dataset)
     metrics = run.result()  # before the lease, so that a finished run may be read-only
     if metrics:
         logger.info("%s is already finished", run.folder.location)
@@ -49,7 +49,7 @@ def _continue(run: ResolvedRun, held: Lease) -> dict[str, Any]:
 
         with ray_session(config.cluster):
             check_paths([config.data.path], [run.folder.location.url])
-    encode(config)
+    encode_missing(run.data, config.cluster)
     return run_job(partial(train_job, config, lease=held), config.cluster)
 
 

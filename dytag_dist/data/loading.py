@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from dytag_dist.config.data import DataConfig
 from dytag_dist.data.arrays import Features, GraphArrays
@@ -18,13 +19,13 @@ from dytag_dist.errors import ConfigError, DataError
 logger = logging.getLogger(__name__)
 
 
-def pin_data(config: DataConfig) -> DataConfig:
-    """The same data, named so that no append, other working directory or new default changes it."""
-    return open_data(config)[0]
+class OpenData(NamedTuple):
+    config: DataConfig  # pinned, so that no append, other working directory or new default changes it
+    dataset: Dataset
+    text_vectors: TextVectors | None  # that it needs, whether or not they are made yet
 
 
-def open_data(config: DataConfig) -> tuple[DataConfig, Dataset, TextVectors | None]:
-    """The pinned config, its dataset, and the text vectors that it needs."""
+def open_data(config: DataConfig) -> OpenData:
     if not config.path:
         raise ConfigError("data.path is not set; name a dataset with data.path=FOLDER")
     dataset = Dataset.open(config.path, config.version)
@@ -34,13 +35,12 @@ def open_data(config: DataConfig) -> tuple[DataConfig, Dataset, TextVectors | No
     stored = TextVectors.of(dataset, pinned)
     pooling = stored.settings.pooling if stored else config.pooling or "mean"
     prefix = stored.settings.prefix if stored else config.prefix or ""
-    return pinned.model_copy(update={"pooling": pooling, "prefix": prefix}), dataset, stored
+    return OpenData(pinned.model_copy(update={"pooling": pooling, "prefix": prefix}), dataset, stored)
 
 
-def load_graph(config: DataConfig, cache: MachineCache) -> GraphArrays:
+def load_graph(data: OpenData, cache: MachineCache) -> GraphArrays:
     """Builds the cache's entries where they are missing. The text must be encoded already."""
-    dataset, tables = input_tables(config)
-    manifest = dataset.manifest
+    dataset, manifest, tables = data.dataset, data.dataset.manifest, input_tables(data)
     key, name = {"fingerprint": manifest.fingerprint}, f"{dataset.location} version {manifest.version}"
     build, size = partial(_copy_events, dataset), 28 * manifest.events
     events = cache.arrays(key | {"table": "events"}, build, size, f"{name}: events")
@@ -59,17 +59,15 @@ def load_graph(config: DataConfig, cache: MachineCache) -> GraphArrays:
     )
 
 
-def input_tables(
-    config: DataConfig, encoder_width: Callable[[str], int] | None = None
-) -> tuple[Dataset, dict[Kind, InputTable]]:
+def input_tables(data: OpenData, encoder_width: Callable[[str], int] | None = None) -> dict[Kind, InputTable]:
     """For each kind, what the config asks for where it has that, else what it has. Reads no vector.
 
     The text must be encoded already, unless `encoder_width` can tell how wide its vectors will be.
     """
-    config, dataset, stored = open_data(config)
+    config, dataset, stored = data
     tables = {kind: InputTable.ready(dataset, kind) for kind in KINDS}
     if stored is None:
-        return dataset, tables
+        return tables
     if marker := stored.marker():
         texts, width = marker.distinct_texts, marker.encoder.width
     elif encoder_width:
@@ -80,7 +78,7 @@ def input_tables(
     for kind, ready in tables.items():
         if texts[kind] and not (ready.text_width and config.encoder == READY_VECTORS):
             tables[kind] = InputTable(dataset, kind, texts[kind], width, stored)
-    return dataset, tables
+    return tables
 
 
 def _choose_encoder(asked: str | None, manifest: Manifest) -> str | None:

@@ -26,7 +26,7 @@ class DistinctQueries:
     def of(cls, queries: "Queries", trained: Trained) -> Self:
         ends = [queries.src, queries.dst] if queries.dst else [queries.src]
         width, device = trained.checkpoint.shape.node_width, trained.config.cluster.local_device
-        numbers, unseen = number_nodes(ends, trained.dataset, trained.history, width, device)
+        numbers, unseen = number_nodes(ends, trained.history, width, device)
         order = np.lexsort([*reversed(numbers), queries.time])
         src, dst, time = columns = [column[order] for column in (numbers[0], numbers[-1], queries.time)]
         is_new = np.r_[True, np.any([column[1:] != column[:-1] for column in columns], axis=0)]

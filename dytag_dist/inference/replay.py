@@ -104,7 +104,9 @@ class Replay:
 
     def _first_version_with(self, events: int) -> Manifest:
         """A snapshot is named after this one, so that it still serves after an append."""
-        numbers = range(self.config.data.version or 1, self.loaded.trained.dataset.manifest.version + 1)
+        numbers = range(
+            self.config.data.version or 1, self.loaded.trained.history.dataset.manifest.version + 1
+        )
         return self._manifest(numbers[bisect_left(numbers, events, key=lambda n: self._manifest(n).events)])
 
     def _bytes(self, events: range) -> int:

@@ -7,11 +7,10 @@ from typing import Any, Self
 import torch
 
 from dytag_dist.config import Config, with_changes
-from dytag_dist.config.data import DataConfig
 from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.dataset import Dataset
-from dytag_dist.data.loading import load_graph, open_data
+from dytag_dist.data.loading import OpenData, load_graph, open_data
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.graph.stream import Stream
@@ -31,8 +30,8 @@ class Trained:
     """Small, so that it can travel to workers."""
 
     config: Config  # its data is the version that the run trained on
-    history: DataConfig  # that version or a later one
-    dataset: Dataset  # of `history`
+    classes: tuple[str, ...]  # of that version; none for link prediction
+    history: OpenData  # that version or a later one
     checkpoint: Checkpoint
 
     @classmethod
@@ -47,8 +46,9 @@ class Trained:
             raise ConfigError(
                 f"data.version cannot be below {config.data.version}, which this run trained on"
             )
-        history, dataset, _ = open_data(config.data.model_copy(update={"version": asked}))
-        return cls(config, history, dataset, checkpoint)
+        history = open_data(config.data.model_copy(update={"version": asked}))
+        classes = () if config.task.name == "link_prediction" else then.manifest.classes
+        return cls(config, classes, history, checkpoint)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class LoadedModel:
         graph = load_graph(trained.history, cache)
         if graph.widths != (then := (shape.node_width, shape.event_width)):
             raise RunError(
-                f"{trained.dataset} gives nodes and events inputs of widths {graph.widths}, "
+                f"{trained.history.dataset} gives nodes and events inputs of widths {graph.widths}, "
                 f"and the run trained on {then}; set data.version={config.data.version}, or train again"
             )
         model = TASKS[config.task.name].initial_model(config, shape)

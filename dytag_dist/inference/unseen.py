@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dytag_dist.config.data import DataConfig
 from dytag_dist.data.arrays import Features
 from dytag_dist.data.dataset import Dataset, as_matrix
 from dytag_dist.data.inputs import feature_scaler
+from dytag_dist.data.loading import OpenData
 from dytag_dist.data.vectors import unit_rms
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.store.features import FeatureTable
@@ -60,10 +60,10 @@ class TableWithUnseen(FeatureTable):
 
 
 def number_nodes(
-    ends: Sequence["QueryNodes"], dataset: Dataset, data: DataConfig, width: int, device: str
+    ends: Sequence["QueryNodes"], data: OpenData, width: int, device: str
 ) -> tuple[list[np.ndarray], UnseenInputs | None]:
     """A number for every source, and for every destination. Each row's own text counts, and no other's."""
-    numbered, sided = [], dataset.manifest.bipartite
+    numbered, sided = [], data.dataset.manifest.bipartite
     nodes: dict[int, _Node] = {}
     for side, end in enumerate(ends):
         numbers, rows = end.number.copy(), np.flatnonzero(end.number < 0)
@@ -77,7 +77,7 @@ def number_nodes(
     order = sorted(nodes)
     rows = np.array([kinds.setdefault((nodes[n].text, nodes[n].idle_row), len(kinds)) for n in order])
     texts, idle_rows = zip(*kinds, strict=True)
-    vectors = _vectors(texts, np.array(idle_rows), dataset, data, width, device)
+    vectors = _vectors(texts, np.array(idle_rows), data, width, device)
     return numbered, UnseenInputs(np.array(order), rows, vectors)
 
 
@@ -90,18 +90,13 @@ def _number(node: _Node, taken: dict[int, _Node]) -> int:
 
 
 def _vectors(
-    texts: Sequence[str | None],
-    idle_rows: np.ndarray,
-    dataset: Dataset,
-    data: DataConfig,
-    width: int,
-    device: str,
+    texts: Sequence[str | None], idle_rows: np.ndarray, data: OpenData, width: int, device: str
 ) -> np.ndarray:
     """What an append would give these nodes: a vector from text or from the node file, then its features."""
-    manifest, described = dataset.manifest, idle_rows >= 0
+    dataset, manifest, described = data.dataset, data.dataset.manifest, idle_rows >= 0
     vectors, leading = np.zeros((len(texts), width), np.float16), width - manifest.node_feature_width
     has_ready = bool(manifest.node_vector_width and described.any())
-    encoder = node_text_encoder(data, device) if any(texts) or has_ready else None
+    encoder = node_text_encoder(data.config, device) if any(texts) or has_ready else None
     if encoder:
         vectors[:, :leading] = encoder.inputs(texts)
     elif has_ready:

@@ -58,7 +58,7 @@ def predict_job(trained: Trained, rows: QueryRows, every_class: bool, control: C
 @torch.no_grad()
 def embed_job(trained: Trained, time: np.ndarray, control: Control) -> Answers:
     """`embedding` of every node, at the one time."""
-    nodes = np.arange(trained.dataset.manifest.nodes)
+    nodes = np.arange(trained.history.dataset.manifest.nodes)
     group, scorer, (mine, _, times) = _start(
         trained, QueryRows(nodes, nodes, time.repeat(len(nodes))), control
     )

@@ -8,7 +8,7 @@ from typing import Any
 from dytag_dist.config import Config, with_changes
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.inputs import SCALER_SHARE, scaler_rows
-from dytag_dist.data.loading import open_data
+from dytag_dist.data.loading import OpenData, open_data
 from dytag_dist.errors import ConfigError
 from dytag_dist.models.registry import model_class, model_settings
 from dytag_dist.runs.encoder_run import INHERITED, finished_encoder, inherit
@@ -27,13 +27,13 @@ _EVALUATE_KEYS = (*PLACE_KEYS, "eval.*")
 @dataclass(frozen=True)
 class ResolvedRun:
     config: Config  # with nothing left to choose
-    dataset: Dataset
+    data: OpenData
     folder: RunFolder
     stored: StoredRun | None
 
     def result(self) -> dict[str, Any] | None:
         """The metrics, if nothing is left to do. Refuses a folder that holds another run."""
-        return self.stored.result_for(self.config, self.dataset) if self.stored else None
+        return self.stored.result_for(self.config, self.data.dataset) if self.stored else None
 
 
 def resolve(config: Config) -> ResolvedRun:
@@ -54,12 +54,12 @@ def resolve(config: Config) -> ResolvedRun:
     folder = RunFolder(config.run.dir or _default_folder(config))
     if stored := stored if config.run.dir else StoredRun.read(folder):
         config = with_stored_choices(config, stored.config)
-    data, dataset, _ = open_data(config.data)
+    data = open_data(config.data)
     withheld, shuffle = config.split.withheld_nodes, config.train.shuffle
     config = with_changes(
         config,
         {
-            "data": data.model_dump(),
+            "data": data.config.model_dump(),
             "model": settings.model_dump(),
             "split.withheld_nodes": config.rules.withheld_nodes if withheld is None else withheld,
             "train.lr": config.train.lr or task.learning_rate or model.learning_rate,
@@ -69,9 +69,9 @@ def resolve(config: Config) -> ResolvedRun:
             "run.dir": folder.location.url,
         },
     )
-    task.check(config, dataset.manifest)
-    _check_feature_scaling(config, dataset)
-    return ResolvedRun(config, dataset, folder, stored)
+    task.check(config, data.dataset.manifest)
+    _check_feature_scaling(config, data.dataset)
+    return ResolvedRun(config, data, folder, stored)
 
 
 def for_evaluation(run: RunFolder, changes: Mapping[str, Any]) -> Config:
@@ -84,9 +84,9 @@ def for_evaluation(run: RunFolder, changes: Mapping[str, Any]) -> Config:
     if changed := differences(stored, config, _EVALUATE_KEYS):
         raise ConfigError(f"training has fixed these settings: {', '.join(changed)}")
     model_settings(config.model).check(config)
-    data, dataset, _ = open_data(config.data)
-    config = with_changes(config, {"data": data.model_dump(), "eval.metric": _metric(config)})
-    TASKS[config.task.name].check(config, dataset.manifest)
+    data = open_data(config.data)
+    config = with_changes(config, {"data": data.config.model_dump(), "eval.metric": _metric(config)})
+    TASKS[config.task.name].check(config, data.dataset.manifest)
     return config
 
 

@@ -3,7 +3,7 @@
 from torch import nn
 
 from dytag_dist.config import Config, with_changes
-from dytag_dist.data.loading import pin_data
+from dytag_dist.data.loading import open_data
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.models.base import ModelShape
 from dytag_dist.runs.checkpoints import best_checkpoint
@@ -39,7 +39,7 @@ def with_origin(config: Config, begun: Config | None) -> Config:
         "task.name": (origin.task.name, config.task.name),
     }
     if origin.data.encoder:
-        fixed["data.encoder"] = (origin.data.encoder, pin_data(config.data).encoder)
+        fixed["data.encoder"] = (origin.data.encoder, open_data(config.data).config.encoder)
     for key, (theirs, ours) in fixed.items():
         if theirs != ours:
             raise ConfigError(

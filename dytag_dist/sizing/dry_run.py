@@ -12,7 +12,7 @@ from dytag_dist.config.data import CacheConfig
 from dytag_dist.data.arrays import Features, GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.dataset import Dataset
-from dytag_dist.data.loading import open_data
+from dytag_dist.data.loading import OpenData, open_data
 from dytag_dist.sizing.requirements import Requirements
 from dytag_dist.tasks.problem import Problem
 from dytag_dist.text.dataset_encoder import feature_shapes
@@ -22,32 +22,32 @@ MOST_EVENTS = 10_000_000  # of a longer stream, the last ones stand for all
 
 def requirements_of(config: Config) -> Requirements:
     """Builds its index in a temporary folder, and leaves the machine's cache alone."""
-    dataset = open_data(config.data)[1]
+    data = open_data(config.data)
     with tempfile.TemporaryDirectory(prefix="dytag-plan-") as scratch:
         cache = MachineCache(CacheConfig(dir=scratch))
-        problem = Problem.of(config, _without_vectors(dataset, config), cache, torch.device("cpu"))
+        problem = Problem.of(config, _without_vectors(data), cache, torch.device("cpu"))
         required = Requirements.of(problem, training=True)
-    ratio = dataset.manifest.events / required.events
+    ratio = data.dataset.manifest.events / required.events
     # Unless `max_steps` cuts it short, a pass over the whole stream is that much longer.
     trained = int(ratio * required.trained_events)
     if (limit := config.train.max_steps) and ratio > 1:
         trained = min(trained, limit * required.training.batch * config.train.groups)
     return replace(
         required,
-        nodes=dataset.manifest.nodes,
-        events=dataset.manifest.events,
+        nodes=data.dataset.manifest.nodes,
+        events=data.dataset.manifest.events,
         trained_events=trained,
         scored_events=int(ratio * required.scored_events),
     )
 
 
-def _without_vectors(dataset: Dataset, config: Config) -> GraphArrays:
-    manifest, events = dataset.manifest, _last_events(dataset)
+def _without_vectors(data: OpenData) -> GraphArrays:
+    manifest, events = data.dataset.manifest, _last_events(data.dataset)
     nodes, count = manifest.nodes, len(events["src"])
     if count < manifest.events:
         distinct, ends = np.unique([events["src"], events["dst"]], return_inverse=True)
         nodes, (events["src"], events["dst"]) = len(distinct), ends.reshape(2, count)
-    shapes = feature_shapes(config.data)
+    shapes = feature_shapes(data)
     return GraphArrays(
         fingerprint=manifest.fingerprint,
         classes=manifest.classes,

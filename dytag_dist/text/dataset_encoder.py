@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dytag_dist.config.data import DataConfig
-from dytag_dist.data.loading import input_tables
+from dytag_dist.data.loading import OpenData, input_tables, open_data
 from dytag_dist.data.manifest import Shard
 from dytag_dist.data.vectors import Kind, TextVectors, encoder_defaults
 from dytag_dist.errors import ConfigError, DataError
@@ -53,11 +53,11 @@ def open_encoder(stored: TextVectors, device: str = "auto") -> "TextEncoder":
 
 def node_text_encoder(config: DataConfig, device: str = "auto") -> "TextEncoder | None":
     """Its `inputs` fill the leading columns of node vectors. None if those do not come from text."""
-    stored = input_tables(config)[1]["nodes"].text_vectors
+    stored = input_tables(open_data(config))["nodes"].text_vectors
     return open_encoder(stored, device) if stored else None
 
 
-def feature_shapes(config: DataConfig) -> dict[Kind, tuple[int, int]]:
+def feature_shapes(data: OpenData) -> dict[Kind, tuple[int, int]]:
     """The (rows, width) of the nodes' and the events' float16 tables, also before the text is encoded."""
 
     def width(name: str) -> int:
@@ -65,7 +65,7 @@ def feature_shapes(config: DataConfig) -> dict[Kind, tuple[int, int]]:
 
         return encoder_width(name)
 
-    return {kind: table.shape for kind, table in input_tables(config, width)[1].items()}
+    return {kind: table.shape for kind, table in input_tables(data, width).items()}
 
 
 def encode_shard(

@@ -7,7 +7,7 @@ from typing import Any
 from dytag_dist.config import Config
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.dataset import Dataset
-from dytag_dist.data.loading import load_graph
+from dytag_dist.data.loading import load_graph, open_data
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import RunError
 from dytag_dist.runs.checkpoints import Checkpoint
@@ -59,8 +59,8 @@ class Workspace(Problem):
 def open_workspace(config: Config, group: WorkerGroup, *, training: bool = False) -> Workspace:
     """`config` is a resolved one. With `training`, memory is set aside for that too. A collective."""
     keep_freed_memory()
-    cache, dataset = MachineCache(config.cache), Dataset.open(config.data.path, config.data.version)
-    problem = Problem.of(config, load_graph(config.data, cache), cache, group.device)
+    cache, data = MachineCache(config.cache), open_data(config.data)
+    problem = Problem.of(config, load_graph(data, cache), cache, group.device)
     placement = _agree_on_placement(problem, group, training)
     hold_to_budget(group.device, config.memory.device)
     tables = place_tables(problem, placement, group)
@@ -70,7 +70,7 @@ def open_workspace(config: Config, group: WorkerGroup, *, training: bool = False
         placement.node_state, placement.records, placement.snapshot, scratch, reserved=training
     )
     return Workspace(
-        **vars(problem), dataset=dataset, group=group, placement=placement, tables=tables, homes=homes
+        **vars(problem), dataset=data.dataset, group=group, placement=placement, tables=tables, homes=homes
     )
 
 

@@ -29,7 +29,7 @@ def config(tmp_path):
 
 
 def load(config):
-    return load_graph(config.data, MachineCache(config.cache))
+    return load_graph(open_data(config.data), MachineCache(config.cache))
 
 
 def assert_encoded(config, texts):

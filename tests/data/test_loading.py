@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 from dytag_dist.config.data import CacheConfig, DataConfig
 from dytag_dist.data import inputs
 from dytag_dist.data.cache import MachineCache
-from dytag_dist.data.loading import load_graph, open_data, pin_data
+from dytag_dist.data.loading import load_graph, open_data
 from dytag_dist.data.manifest import Layout, TimeFormat
 from dytag_dist.data.vectors import DEFAULT_ENCODER
 from dytag_dist.data.writer import DatasetWriter
@@ -86,7 +86,7 @@ def test_any_mix_of_inputs_loads_as_written(tmp_path_factory, nodes, events, enc
     store_vectors(config, encoded)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inputs, "BLOCK_VALUES", 10)
-        graph = load_graph(config, MachineCache(CacheConfig(dir=str(folder / "cache"))))
+        graph = load_graph(open_data(config), MachineCache(CacheConfig(dir=str(folder / "cache"))))
 
     for name in ("src", "dst", "time"):
         np.testing.assert_array_equal(getattr(graph, name), tables["events"][name], strict=True)
@@ -97,10 +97,10 @@ def test_any_mix_of_inputs_loads_as_written(tmp_path_factory, nodes, events, enc
         np.testing.assert_allclose(features.vectors[features.rows], expected, rtol=2e-3, atol=1e-4)
         assert (features.vectors.dtype, features.rows.dtype) == (np.float16, np.int64)
         assert not features.vectors[0].any()
-        assert feature_shapes(config)[kind] == features.vectors.shape
+        assert feature_shapes(open_data(config))[kind] == features.vectors.shape
         if features.vectors.shape[1] == 4:
             assert len(features.vectors) == len(set(tables[kind]["text"]))
-    assert pin_data(pin_data(config)) == pin_data(config)
+    assert open_data(open_data(config).config).config == open_data(config).config
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,8 @@ def test_the_encoder_follows_what_the_dataset_has(tmp_path, text, vector, asked,
     has = {"text": text, "vector": vector, "features": False}
     write(tmp_path, {"nodes": has, "events": has}, np.random.default_rng(0))
     assert (
-        pin_data(DataConfig(path=str(tmp_path), encoder=asked, pooling="mean", prefix="")).encoder == pinned
+        open_data(DataConfig(path=str(tmp_path), encoder=asked, pooling="mean", prefix="")).config.encoder
+        == pinned
     )
 
 
@@ -125,10 +126,10 @@ def test_a_pinned_config_survives_an_append_and_another_working_directory(tmp_pa
     write_text_dataset(tmp_path / "data", ["one", "two"])
     (tmp_path / "model").mkdir()
     monkeypatch.chdir(tmp_path)
-    pinned = pin_data(DataConfig(path="data", encoder="model"))
+    pinned = open_data(DataConfig(path="data", encoder="model")).config
     write_text_dataset(tmp_path / "data", ["three"], append=True)
     monkeypatch.chdir(os.sep)
-    assert pin_data(pinned) == DataConfig(
+    assert open_data(pinned).config == DataConfig(
         path=str(tmp_path / "data"), version=1, encoder=str(tmp_path / "model"), pooling="mean", prefix=""
     )
 
@@ -136,7 +137,7 @@ def test_a_pinned_config_survives_an_append_and_another_working_directory(tmp_pa
 def test_shapes_are_known_before_encoding(tmp_path):
     write_text_dataset(tmp_path / "data", list("vwxyz"))
     config = DataConfig(path=str(tmp_path / "data"), encoder=save_tiny_encoder(tmp_path / "tiny"))
-    assert feature_shapes(config) == {"nodes": (3, 16), "events": (6, 16)}
+    assert feature_shapes(open_data(config)) == {"nodes": (3, 16), "events": (6, 16)}
 
 
 def test_encoders_share_the_events(tmp_path):
@@ -145,7 +146,7 @@ def test_encoders_share_the_events(tmp_path):
     for width in (2, 3):
         config = DataConfig(path=str(tmp_path / "data"), encoder=f"width/{width}", pooling="mean", prefix="")
         store_vectors(config, np.ones((2, width), np.float16))
-        assert load_graph(config, cache).node_features.vectors.shape == (3, width)
+        assert load_graph(open_data(config), cache).node_features.vectors.shape == (3, width)
     assert len(cache.entries()) == 1 + 2 * 2
 
 
@@ -156,13 +157,13 @@ def test_mistakes_are_named(tmp_path):
         MachineCache(CacheConfig(dir=str(tmp_path / "c"))),
     )
     with pytest.raises(ConfigError, match=r"data\.path is not set"):
-        pin_data(DataConfig())
+        open_data(DataConfig())
     with pytest.raises(ConfigError, match="no vectors came"):
-        pin_data(DataConfig(path=config.path, encoder="dataset"))
+        open_data(DataConfig(path=config.path, encoder="dataset"))
     store_vectors(config, np.ones((2, 2), np.float16))
     (dataset.location / dataset.manifest.shards["events"][0].path).write_bytes(b"cut")
     with pytest.raises(DataError, match="damaged"):
-        load_graph(config, cache)
+        load_graph(open_data(config), cache)
     assert cache.entries() == []
 
 

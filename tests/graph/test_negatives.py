@@ -4,7 +4,7 @@ import torch
 
 from dytag_dist.config.data import CacheConfig, DataConfig
 from dytag_dist.data.cache import MachineCache
-from dytag_dist.data.loading import load_graph
+from dytag_dist.data.loading import load_graph, open_data
 from dytag_dist.errors import DataError
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.negatives import PastPairs, Rivals, uniform_negatives
@@ -17,7 +17,7 @@ def cache():
 
 @pytest.fixture(scope="module")
 def graph(small_dataset, cache):
-    return load_graph(DataConfig(path=small_dataset), cache)
+    return load_graph(open_data(DataConfig(path=small_dataset)), cache)
 
 
 def pairs_of(graph, chosen):

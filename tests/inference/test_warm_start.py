@@ -6,7 +6,7 @@ import torch
 
 import dytag_dist as dytag
 from dytag_dist.data.cache import MachineCache
-from dytag_dist.data.loading import load_graph
+from dytag_dist.data.loading import load_graph, open_data
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.run_folder import RunFolder
@@ -30,7 +30,9 @@ def test_a_run_starts_from_anothers_weights_and_time_scale_and_then_stands_alone
     second = dytag.train(settings)
     assert second.config.model == first.config.model and second.config.data.version == 2
     assert time_scale(second) == time_scale(first)
-    then, now = (load_graph(run.config.data, MachineCache(run.config.cache)) for run in (first, second))
+    then, now = (
+        load_graph(open_data(run.config.data), MachineCache(run.config.cache)) for run in (first, second)
+    )
     for old, new in ((then.event_features, now.event_features), (then.node_features, now.node_features)):
         np.testing.assert_array_equal(new.vectors[: len(old.vectors)], old.vectors)  # scaled alike
     weights = best_weights(second)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import dytag_dist as dytag
+from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import RunError
 from tests.support.comparisons import comparison_config
 from tests.support.inference import events_frame, import_events
@@ -121,3 +122,15 @@ def test_a_setting_that_no_model_reads_is_named(dataset, tmp_path, monkeypatch, 
         caplog.clear()
         command(jodie, changes | {"run.dir": str(tmp_path / command.__name__)})
         assert "no effect on jodie with these settings: model.neighbors" in caplog.text
+
+
+def test_the_command_and_its_worker_each_open_the_dataset_once(small_dataset, tmp_path, monkeypatch):
+    config, opened, open_dataset = (
+        tiny_config(small_dataset, tmp_path, changes={"train.max_steps": 1}),
+        [],
+        Dataset.open,
+    )
+    dytag.train(config, {"run.dir": str(tmp_path / "fills the cache")})
+    monkeypatch.setattr(Dataset, "open", lambda *given: opened.append(given) or open_dataset(*given))
+    dytag.train(config)
+    assert len(opened) == 2

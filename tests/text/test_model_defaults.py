@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 
 from dytag_dist.api.encoding import encode
 from dytag_dist.config import Config, with_changes
-from dytag_dist.data.loading import open_data, pin_data
+from dytag_dist.data.loading import open_data
 from dytag_dist.data.model_defaults import ModelDefaults, read_defaults
 from dytag_dist.data.vectors import DEFAULT_ENCODER, PLAIN_ENCODERS
 from dytag_dist.errors import ConfigError
@@ -73,7 +73,7 @@ def test_pooling_files_of_the_older_form(config):
     for flag, pooling in {"cls_token": "cls", "lasttoken": "last"}.items():
         flags = {"pooling_mode_mean_tokens": False, f"pooling_mode_{flag}": True}
         Path(config.data.encoder, "1_Pooling/config.json").write_text(json.dumps(flags))
-        assert pin_data(config.data).pooling == pooling
+        assert open_data(config.data).config.pooling == pooling
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ class ComparisonPlan:
                 self.runs[entry.folder] = PlannedRun(
                     resolved.config, RunFolder(folder.location / entry.folder)
                 )
-                finished[entry.folder], datasets[entry.dataset] = resolved.result(), resolved.dataset
+                finished[entry.folder], datasets[entry.dataset] = resolved.result(), resolved.data.dataset
             run = self.runs[entry.folder]
             conditions = {
                 key: v for key, v in dotted(run.config.model_dump()) if matches(key, CONDITION_KEYS)

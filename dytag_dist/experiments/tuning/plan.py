@@ -9,7 +9,6 @@ from typing import Any
 from dytag_dist.config import Config, with_changes
 from dytag_dist.config.base import dotted, matches
 from dytag_dist.config.tune import MAX_TRIALS, Range, TuneConfig
-from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.experiments.tuning.folder import StudyFolder, leader
 from dytag_dist.experiments.tuning.space import Point, Space
@@ -42,8 +41,11 @@ class StudyPlan:
         self.space = Space(settings)
         self._check_space(given)
         given = with_stored_choices(given, stored) if stored else given
-        self.config = self._resolved(given, settings.model_copy(update={"trials": self._trial_count()}))
-        self.dataset = Dataset.open(self.config.data.path, self.config.data.version)
+        first = resolve(with_changes(given, {"run.dir": (self.folder.trial_runs / "none").url}))
+        self.config = self._study_config(
+            first.config, given, settings.model_copy(update={"trials": self._trial_count()})
+        )
+        self.dataset = first.data.dataset
         self._manifest = self.dataset.manifest
         self.fingerprint = self._manifest.fingerprint
         self._interval = self._choose_interval()
@@ -123,8 +125,7 @@ class StudyPlan:
             return None
         return max(1, min(LONGEST_INTERVAL, length // FEWEST_VALIDATIONS))
 
-    def _resolved(self, given: Config, settings: TuneConfig) -> Config:
-        config = resolve(with_changes(given, {"run.dir": (self.folder.trial_runs / "none").url})).config
+    def _study_config(self, config: Config, given: Config, settings: TuneConfig) -> Config:
         kept: dict[str, Any] = {"tune": settings}
         if "data.encoder" in self.space.distributions:  # each has a pooling and a prefix of its own
             kept["data"] = config.data.model_copy(update=given.data.model_dump(include={"pooling", "prefix"}))
