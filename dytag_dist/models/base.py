@@ -55,12 +55,14 @@ class ModelSettings(Section):
 
 
 class AttentionSettings(ModelSettings):
+    split_by_heads: ClassVar[tuple[str, ...]] = ("dim",)
     heads: PositiveInt = Field(2, description="Attention heads.")
 
     @model_validator(mode="after")
-    def _heads_divide_dim(self) -> Self:
-        if self.dim % self.heads:
-            raise ValueError(f"model.dim ({self.dim}) must be a multiple of model.heads ({self.heads})")
+    def _heads_divide_widths(self) -> Self:
+        for name in self.split_by_heads:
+            if (width := getattr(self, name)) % self.heads:
+                raise ValueError(f"model.{name} ({width}) must be a multiple of model.heads ({self.heads})")
         return self
 
 
@@ -87,6 +89,7 @@ class Model(nn.Module):
     Settings: ClassVar[type[ModelSettings]] = ModelSettings
     static: ClassVar[bool] = False  # True if it sees the training period's graph, whatever the time asked
     bounded: ClassVar[bool] = True  # False if it has weights for each node
+    keyed_dropout: ClassVar[bool] = False  # True if it gives every `Dropout` the keys of its rows
     learning_rate: ClassVar[float] = 1e-4  # the default of `train.lr`
     shuffles: ClassVar[bool] = False  # the default of `train.shuffle`
     precision: ClassVar[str] = "auto"  # the default of `train.precision`
@@ -112,7 +115,7 @@ class Model(nn.Module):
     @property
     def worker_invariant(self) -> bool:
         """False if training depends on how a batch is divided among the workers, as plain dropout does."""
-        return not any(map(depends_on_batch, self.modules()))
+        return self.keyed_dropout or not any(map(depends_on_batch, self.modules()))
 
     def plan(self, graph: GraphView, queries: Queries) -> Any:
         """Asks the graph for what `forward` needs. Runs ahead of the step, so it must not use weights.

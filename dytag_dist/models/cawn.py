@@ -15,7 +15,7 @@ from dytag_dist.models.layers.basic import TimeEncoder, take
 from dytag_dist.models.layers.distinct import occurrences
 from dytag_dist.models.layers.ragged import Ragged
 from dytag_dist.models.layers.tokens import CountEncoder, TokenInput, Tokens, count_rows, with_itself
-from dytag_dist.models.layers.transformer import PostNormLayer, pack, pool
+from dytag_dist.models.layers.transformer import PostNormLayer, pack
 from dytag_dist.store.features import Rows
 from dytag_dist.store.view import GraphView
 
@@ -100,7 +100,7 @@ class CAWN(JointModel):
         for number, step in enumerate(plan.steps):
             moved, cell = _lstm(self._gates(step) + (self.recurrent(hidden) if number else recalled), cell)
             hidden = torch.where(step.taken[:, None], moved, hidden)
-        ends = pool(self.attention.within(hidden, plan.walks), plan.walks.counts[:, None], plan.walks)
+        ends = take(plan.walks.means(self.attention.within(hidden, plan.walks)), plan.walks.slots)
         return self.decode(self.output(ends.view(len(plan.pairs.ends), 2, -1)), plan.pairs)
 
     def _gates(self, step: Step) -> Tensor:

@@ -1,14 +1,14 @@
 """DyGFormer (Yu et al., 2023): one transformer over both ends' histories, with neighbour co-occurrence."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from dytag_dist.graph.queries import Queries
-from dytag_dist.models.base import ModelSettings, ModelShape, Output
+from dytag_dist.models.base import AttentionSettings, ModelShape, Output
 from dytag_dist.models.joint_model import JointModel, Pairs
 from dytag_dist.models.layers.basic import TimeEncoder, take
 from dytag_dist.models.layers.distinct import occurrences
@@ -19,20 +19,14 @@ from dytag_dist.store.features import Rows
 from dytag_dist.store.view import GraphView
 
 
-class DyGFormerSettings(ModelSettings):
+class DyGFormerSettings(AttentionSettings):
+    split_by_heads = ("channel_dim",)
     neighbors: PositiveInt = 31
     layers: PositiveInt = Field(2, description="Transformer layers.")
-    heads: PositiveInt = Field(2, description="Attention heads.")
     channel_dim: PositiveInt = Field(50, description="Width of each channel of a token.")
     patch: PositiveInt = Field(
         1, description="Slots a token; `neighbors` is rounded up to fill the last one."
     )
-
-    @model_validator(mode="after")
-    def _heads_divide_channels(self) -> Self:
-        if self.channel_dim % self.heads:
-            raise ValueError(f"model.channel_dim must be a multiple of model.heads ({self.heads})")
-        return self
 
 
 @dataclass(frozen=True)

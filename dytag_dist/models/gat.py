@@ -16,8 +16,9 @@ class GATSettings(StaticSettings, AttentionSettings):
 class GATLayer(nn.Module):
     """Additive attention over a node and its neighbours."""
 
-    def __init__(self, dim: int, heads: int) -> None:
+    def __init__(self, settings: GATSettings) -> None:
         super().__init__()
+        dim, heads = settings.dim, settings.heads
         self.map = nn.Linear(dim, dim, bias=False)
         self.probes = nn.Parameter(torch.randn(2, heads, dim // heads, 1) * (dim // heads) ** -0.5)
 
@@ -31,6 +32,4 @@ class GATLayer(nn.Module):
 
 class GAT(StaticGNN):
     Settings = GATSettings
-
-    def new_layer(self) -> nn.Module:
-        return GATLayer(self.settings.dim, self.settings.heads)
+    Layer = GATLayer

@@ -42,6 +42,4 @@ class GraphAttention(nn.Module):
 
 class GATt(HopModel):
     Settings = GATtSettings
-
-    def layer(self, context_width: int) -> nn.Module:
-        return GraphAttention(self.settings, context_width)
+    Layer = GraphAttention

@@ -8,9 +8,9 @@ from dytag_dist.models.static_gnn import StaticGNN, StaticSettings
 
 
 class MeanLayer(nn.Module):
-    def __init__(self, dim: int) -> None:
+    def __init__(self, settings: StaticSettings) -> None:
         super().__init__()
-        self.map = nn.Linear(2 * dim, dim)
+        self.map = nn.Linear(2 * settings.dim, settings.dim)
 
     def forward(self, own: Tensor, messages: Tensor, mask: Tensor) -> Tensor:
         mean = (messages * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
@@ -20,6 +20,4 @@ class MeanLayer(nn.Module):
 
 class GraphSAGE(StaticGNN):
     Settings = StaticSettings
-
-    def new_layer(self) -> nn.Module:
-        return MeanLayer(self.settings.dim)
+    Layer = MeanLayer

@@ -23,5 +23,4 @@ class MeanAggregation(nn.Module):
 
 
 class GraphSAGEt(HopModel):
-    def layer(self, context_width: int) -> nn.Module:
-        return MeanAggregation(self.settings, context_width)
+    Layer = MeanAggregation

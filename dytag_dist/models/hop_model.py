@@ -43,6 +43,7 @@ class HopModel(NodeModel):
     """A layer takes a node's vector, its [neighbour ‖ event ‖ φ(Δt)] context in parts, and a mask."""
 
     Settings: ClassVar[type[ModelSettings]] = HopSettings
+    Layer: ClassVar[type[nn.Module]]  # built from the settings and the context's width
     learning_rate = 1e-3
 
     def __init__(self, settings: Any, shape: ModelShape) -> None:
@@ -52,11 +53,9 @@ class HopModel(NodeModel):
         self.blank = nn.Parameter(torch.randn(dim) * dim**-0.5)  # the input of a node without features
         self.node_input = nn.Linear(shape.node_width, dim, bias=False) if shape.node_width else None
         self.layers = nn.ModuleList(
-            self.layer(own_width + dim * self._neighbors_differ(number)) for number in range(settings.layers)
+            self.Layer(settings, own_width + dim * self._neighbors_differ(number))
+            for number in range(settings.layers)
         )
-
-    def layer(self, context_width: int) -> nn.Module:
-        raise NotImplementedError
 
     def plan(self, graph: GraphView, queries: Queries) -> HopPlan:
         nodes, times = queries.nodes, queries.times

@@ -5,11 +5,11 @@ pairs from a batch of false ones. Here each attends over the node's own earlier 
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from dytag_dist.config import Config
@@ -26,6 +26,7 @@ from dytag_dist.store.view import GraphView
 
 
 class MoMentSettings(AttentionSettings):
+    split_by_heads = ("dim", "token_dim")
     dim: PositiveInt = 128
     neighbors: PositiveInt = 20
     token_dim: PositiveInt = Field(64, description="Width of the text and time tokens.")
@@ -41,12 +42,6 @@ class MoMentSettings(AttentionSettings):
     batch_attention: bool = Field(
         False, description="Attend across the batch, as published. Leaks the label."
     )
-
-    @model_validator(mode="after")
-    def _heads_divide_tokens(self) -> Self:
-        if self.token_dim % self.heads:
-            raise ValueError(f"model.token_dim must be a multiple of model.heads ({self.heads})")
-        return self
 
     def unread(self) -> list[str]:
         either, both = self.temporal or self.textual, self.temporal and self.textual
@@ -85,6 +80,7 @@ class MoMent(NodeModel):
     Settings = MoMentSettings
     settings: MoMentSettings
     learning_rate = 1e-3
+    keyed_dropout = True
     penalty_name = "alignment loss"
     search_space: ClassVar[dict[str, Any]] = {
         "model.alpha": {"low": 0.1, "high": 0.5},
@@ -111,10 +107,6 @@ class MoMent(NodeModel):
         if self.textual or settings.temporal:
             self.fusion = two_layers(small, small, dim)
             self.beta = nn.Parameter(torch.ones(1))
-
-    @property
-    def worker_invariant(self) -> bool:
-        return self.independent  # every dropout has keys
 
     def plan(self, graph: GraphView, queries: Queries) -> MoMentPlan:
         history = graph.latest(queries.nodes, queries.times, self.settings.neighbors)

@@ -73,6 +73,7 @@ class MoMentPair(JointModel):
     learning_rate = 3e-3
     shuffles = True
     precision = "fp32"  # bf16 saves it little, and rounds differently on each number of workers
+    keyed_dropout = True
     penalty_name = MoMent.penalty_name
     search_space: ClassVar[dict[str, Any]] = {
         **MoMent.search_space,
@@ -107,10 +108,6 @@ class MoMentPair(JointModel):
     @classmethod
     def embeds_alone(cls, settings: MoMentPairSettings) -> bool:
         return settings.modalities
-
-    @property
-    def worker_invariant(self) -> bool:
-        return self.independent  # every dropout has keys
 
     def plan(self, graph: GraphView, queries: Queries) -> MoMentPairPlan:
         pairs = Pairs.of(queries)

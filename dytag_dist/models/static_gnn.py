@@ -1,6 +1,7 @@
 """What GAT and GraphSAGE share: sampled neighbourhoods in the training period's graph, without its times."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from pydantic import Field, PositiveInt
@@ -22,7 +23,7 @@ class StaticSettings(ModelSettings):
 
 
 @dataclass(frozen=True)
-class Hop:
+class StaticHop:
     slots: Tensor  # [nodes, 1 + neighbours] into the next hop's nodes; the node itself is first
     mask: Tensor  # [nodes, neighbours]
     events: Rows
@@ -31,7 +32,7 @@ class Hop:
 @dataclass(frozen=True)
 class StaticPlan:
     own: Tensor  # [queries] into the first hop's nodes
-    hops: list[Hop]
+    hops: list[StaticHop]
     features: Rows  # of the nodes that the last hop reaches
     degrees: Tensor
 
@@ -39,20 +40,18 @@ class StaticPlan:
 class StaticGNN(NodeModel):
     """A node has one embedding for all times. Its inputs are its features and its log degree."""
 
+    # Built from the settings. From [nodes, dim] vectors, their messages and a mask, to [nodes, dim].
+    Layer: ClassVar[type[nn.Module]]
     static = True
     learning_rate = 1e-3
 
     def __init__(self, settings: StaticSettings, shape: ModelShape) -> None:
         super().__init__(settings, shape)
-        dim, count = settings.dim, settings.layers
+        dim = settings.dim
         self.node_input = nn.Linear(1 + shape.node_width, dim)
         self.event_input = nn.Linear(shape.event_width, dim, bias=False) if shape.event_width else None
-        self.layers = nn.ModuleList(self.new_layer() for _ in range(count))
+        self.layers = nn.ModuleList(self.Layer(settings) for _ in range(settings.layers))
         self.dropout = Dropout(settings.dropout)
-
-    def new_layer(self) -> nn.Module:
-        """From [nodes, dim] vectors, their [nodes, neighbours, dim] messages and a mask, to [nodes, dim]."""
-        raise NotImplementedError
 
     def plan(self, graph: GraphView, queries: Queries) -> StaticPlan:
         end = queries.times.new_tensor([graph.stream.scale.end])
@@ -60,7 +59,7 @@ class StaticGNN(NodeModel):
         for layer in range(self.settings.layers):
             history = graph.uniform(nodes, end.expand(len(nodes)), self.settings.neighbors, salt=layer)
             nodes, slots = torch.cat([nodes[:, None], history.neighbors], dim=1).unique(return_inverse=True)
-            hops.append(Hop(slots, history.mask, graph.event_features(history.events)))
+            hops.append(StaticHop(slots, history.mask, graph.event_features(history.events)))
         first, last = graph.stream.index.span(nodes, graph.stream.cuts(end))
         return StaticPlan(own, hops, graph.node_features(nodes), (last - first).log1p())
 

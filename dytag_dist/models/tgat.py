@@ -29,6 +29,4 @@ class TemporalAttention(nn.Module):
 
 class TGAT(HopModel):
     Settings = TGATSettings
-
-    def layer(self, context_width: int) -> nn.Module:
-        return TemporalAttention(self.settings, context_width)
+    Layer = TemporalAttention

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from dytag_dist.data.manifest import Layout
 from dytag_dist.data.writer import DatasetWriter
 from dytag_dist.graph.batches import EventBatch
-from dytag_dist.models.gat import GATLayer
+from dytag_dist.models.gat import GATLayer, GATSettings
 from dytag_dist.models.graphsage import MeanLayer
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.run_folder import RunFolder
@@ -83,7 +83,7 @@ def test_layers_equal_their_papers_on_one_node_at_a_time():
         torch.randn(3, 5, 4),
         torch.arange(5) < torch.tensor([[5], [2], [0]]),
     )
-    gat, sage = GATLayer(4, 2), MeanLayer(4)
+    gat, sage = GATLayer(GATSettings(dim=4, heads=2)), MeanLayer(GATSettings(dim=4))
     for node in range(3):
         near = messages[node, mask[node]]
         heads = []

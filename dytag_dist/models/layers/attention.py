@@ -50,14 +50,13 @@ class QueryAttention(nn.Module):
         mixed = reduce(torch.add, (_mixed(dropped, *pair) for pair in zip(values, parts, strict=True)))
         return self.output(mixed.transpose(0, 1).flatten(1)), weights
 
-    def across(self, tokens: Tensor, bias: Tensor) -> Tensor:
-        """Self-attention among [nodes, width] tokens, with [nodes, nodes] added to the scores."""
-        query, key, value = (
-            layer(tokens).unflatten(1, (self.heads, -1)).transpose(0, 1)
-            for layer in (self.query, self.key, self.value)
-        )
-        mixed = F.scaled_dot_product_attention(query, key, value, bias, self.dropout.p * self.training)
-        return self.output(mixed.transpose(0, 1).flatten(1))
+    def among(self, tokens: Tensor, bias: Tensor) -> Tensor:
+        """Self-attention in [sequences, length, dim]. `bias` adds to the [sequences, reader, read] scores."""
+        weight = torch.cat([self.query.weight, self.key.weight, self.value.weight])
+        mapped = F.linear(tokens, weight, F.pad(self.query.bias, (0, 2 * len(self.query.bias))))
+        query, key, value = mapped.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        scores = torch.add(bias[:, None], query @ key.mT, alpha=key.shape[3] ** -0.5)
+        return self.output((self.dropout(scores.softmax(-1)) @ value).transpose(1, 2).flatten(2))
 
 
 def _unless_few(part: Tensor | Rows) -> Tensor | Rows:
@@ -98,7 +97,7 @@ class QueryBlock(nn.Module):
         return self._finish(token + self.attention(token, [context], mask, row_keys)[0], row_keys)
 
     def across(self, tokens: Tensor, bias: Tensor) -> Tensor:
-        return self._finish(tokens + self.attention.across(tokens, bias))
+        return self._finish(tokens + self.attention.among(tokens[None], bias[None])[0])
 
     def _finish(self, token: Tensor, row_keys: Tensor | None = None) -> Tensor:
         token = self.first_norm(token)

@@ -1,7 +1,6 @@
 """Small pieces: the time encoding, a two-layer network and row lookup."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,27 +37,10 @@ def two_layers(inputs: int, hidden: int, outputs: int, dropout: float = 0) -> nn
     return _TwoLayers(nn.Linear(inputs, hidden), nn.GELU(), Dropout(dropout), nn.Linear(hidden, outputs))
 
 
-class _SelectRows(torch.autograd.Function):
-    """Torch sums a repeated row's gradients in their own dtype, and a bf16 sum stalls near 256 addends."""
-
-    @staticmethod
-    def forward(context: Any, rows: Tensor, index: Tensor) -> Tensor:
-        context.shape = rows.shape
-        context.save_for_backward(index)
-        return rows.index_select(0, index)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (index,) = context.saved_tensors
-        sums = gradient.new_zeros(context.shape, dtype=torch.float32)
-        return sums.index_add_(0, index, gradient.float()).to(gradient.dtype), None
-
-
 def take(rows: Tensor, index: Tensor) -> Tensor:
-    """`rows[index]`, with a much faster gradient, which is summed in fp32."""
-    flat = index.flatten()
-    taken = _SelectRows.apply(rows, flat) if rows.dtype == torch.bfloat16 else rows.index_select(0, flat)
-    return taken.view(*index.shape, *rows.shape[1:])
+    """`rows[index]`, with a much faster gradient. That is summed in fp32: bf16 stalls near 256 addends."""
+    source = rows.float() if rows.requires_grad and rows.dtype == torch.bfloat16 else rows
+    return source.index_select(0, index.flatten()).to(rows.dtype).view(*index.shape, *rows.shape[1:])
 
 
 def piece_rows(rows: Tensor, floats_a_row: int) -> int:

@@ -43,13 +43,7 @@ class HistoryEncoder(nn.Module):
         tokens = self.first_norm(torch.cat([self._attend(*group) for group in groups]))
         tokens = tokens + self.feed_forward(tokens, token_keys)
         # The second norm's gain and bias commute with the mean, so they wait for it.
-        normed = sequences.groups(F.layer_norm(tokens, tokens.shape[1:], eps=self.second_norm.eps))
-        pooled = torch.cat(
-            [
-                ((count / count.sum(1, keepdim=True))[:, None] @ group)[:, 0]
-                for count, group in zip(counts, normed, strict=True)
-            ]
-        )
+        pooled = sequences.means(F.layer_norm(tokens, tokens.shape[1:], eps=self.second_norm.eps))
         return take(with_zero_row(pooled * self.second_norm.weight + self.second_norm.bias), sequences.slots)
 
     def _tables(self, features: Tensor, times: Tensor) -> list[Tensor]:

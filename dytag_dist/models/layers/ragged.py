@@ -48,3 +48,13 @@ class Ragged:
         """[tokens, ...] as one [sequences, length, ...] view for each group."""
         parts = values.split([sequences * length for sequences, length in self.shapes])
         return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def means(self, tokens: Tensor) -> Tensor:
+        """[tokens, width] to the mean of each sequence that has any, which `slots` then puts in order."""
+        groups = map(weighted_means, self.groups(tokens), self.groups(self.counts[:, None]))
+        return torch.cat(list(groups))[:, 0]
+
+
+def weighted_means(tokens: Tensor, weights: Tensor) -> Tensor:
+    """[sequences, parts, width], from [sequences, length, width] and [sequences, length, parts]."""
+    return (weights / weights.sum(1, keepdim=True)).mT @ tokens
