@@ -59,6 +59,11 @@ class TrainConfig(Section):
         None, description="The batch that `lr` suits; the rate grows with the square root of the ratio."
     )
     warmup_steps: NonNegativeInt = Field(0, description="Steps over which the rate rises from zero.")
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        "constant", description="How the rate then falls to zero by the last step allowed."
+    )
+    weight_decay: float = Field(0, ge=0, description="Decoupled weight decay, as in AdamW.")
+    clip_norm: PositiveFloat | None = Field(None, description="Scale longer gradients down to this norm.")
     seed: NonNegativeInt = Field(0, description="Seeds weights, dropout, neighbour draws and negatives.")
     shuffle: bool | None = Field(
         None, description="Mix batches from the whole period; each model has a default."

@@ -84,10 +84,11 @@ class MoMentPair(JointModel):
 
     def __init__(self, settings: MoMentPairSettings, shape: ModelShape) -> None:
         super().__init__(settings, shape)
-        self.shape, self.parts = shape, [part for part in get_args(Part) if getattr(settings, part)]
+        self.widths = (shape.node_width, shape.event_width)
+        self.parts = [part for part in get_args(Part) if getattr(settings, part)]
         self.independent = not (settings.modalities and settings.batch_attention)
         of_pairs, of_partners = evidence_widths(self.parts)
-        self.text_width = Profiles.width(shape) * settings.likeness
+        self.text_width = Profiles.width(*self.widths) * settings.likeness
         self.register_buffer("knots", torch.arange(_RAMPS, dtype=torch.float32), persistent=False)
         ends = 2 * settings.partner_attention
         self.attention = nn.ModuleList(PartnerAttention(of_partners) for _ in range(ends))
@@ -116,7 +117,7 @@ class MoMentPair(JointModel):
             pairs,
             keyed_integers(*query_keys(graph, queries)[pairs.ends].unbind(1)),
             counting.evidence(self.parts),
-            Profiles.of(graph, self.shape, queries.nodes, counting.partners) if self.text_width else None,
+            Profiles.of(graph, queries.nodes, counting.partners, *self.widths) if self.text_width else None,
             self.moment.plan(graph, queries) if self.moment else None,
         )
 

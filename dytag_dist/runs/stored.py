@@ -45,9 +45,15 @@ class StoredRun:
         """The metrics, if a resolved config asks for no more. Refuses one that describes another run."""
         if changed := differences(self.config, config, _RESUME_KEYS):
             raise self._refusal(f"holds a run with other settings ({', '.join(changed)})")
+        then, now = self.config.train, config.train
+        if then.schedule != "constant" and (then.epochs, then.max_steps) != (now.epochs, now.max_steps):
+            raise self._refusal(
+                f"has set its {then.schedule} decay by train.epochs={then.epochs} and "
+                f"train.max_steps={then.max_steps}",
+                "keep those, or go on from its weights with train.init_from and ",
+            )
         self._require_data(dataset)
         self._require_within_limits(config)
-        then, now = self.config.train, config.train
         if not self.metrics or any(_limit(config, name) > _limit(self.config, name) for name in _LIMITS):
             return None
         if now.precision not in (then.precision, self.metrics.get("precision")):

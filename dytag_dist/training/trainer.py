@@ -21,7 +21,9 @@ from dytag_dist.training.distillation.teacher import teacher_vectors
 from dytag_dist.training.evaluator import Evaluator
 from dytag_dist.training.loader import BatchLoader, WorkerBatch
 from dytag_dist.training.objective import objective
-from dytag_dist.training.strategies import build_strategy, trainable
+from dytag_dist.training.schedule import learning_rate
+from dytag_dist.training.strategies import build_strategy
+from dytag_dist.training.strategies.base import trainable
 from dytag_dist.training.workspace import Workspace
 
 _WARM_UP_FACTOR = 5  # memory for a sampled validation is replayed over this many times its events
@@ -114,14 +116,8 @@ class Trainer:
         with autocast(train.precision, group.device):
             output = inputs.run(self.strategy.forward, self.memory)
         loss, terms = objective(self.workspace.model, self.workspace.task, inputs, output, events, group)
-        return terms | {"grad_norm": group.once(self.strategy.step(loss, self._learning_rate()))}
-
-    def _learning_rate(self) -> float:
-        train = self.config.train
-        assert train.lr is not None
-        batch_size = train.batch_size * train.groups
-        warmed = min(1, self.progress.step / (train.warmup_steps or 1))
-        return train.lr * math.sqrt(batch_size / (train.lr_batch_size or batch_size)) * warmed
+        lr = learning_rate(train, progress.step, self.epochs.steps)
+        return terms | {"grad_norm": group.once(self.strategy.step(loss, lr))}
 
     def _finished(self) -> bool:
         train, progress = self.config.train, self.progress

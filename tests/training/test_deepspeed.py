@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from contextlib import closing
 
 import pytest
 import torch
@@ -9,11 +11,12 @@ import torch.distributed as dist
 
 from dytag_dist.api.training import train as train_command
 from dytag_dist.config import Config, with_changes
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.run_folder import RunFolder
-from dytag_dist.training.deepspeed_strategy import Packing
 from dytag_dist.training.strategies import build_strategy
+from dytag_dist.training.strategies.zero import Packing
 from tests.support.runs import (
     LINK_MODELS,
     assert_same_figures,
@@ -100,6 +103,35 @@ def test_a_run_continues_on_another_strategy_stage_and_count(model, plain, gloo,
     assert_same(config, metrics, *plain(model, UNEVEN))
 
 
+def test_decay_schedule_and_clipping_hold_across_strategies_and_resumes(plain, gloo, small_dataset, tmp_path):
+    changes = UNEVEN | {"train.weight_decay": 5.0, "train.schedule": "cosine", "train.clip_norm": 0.1}
+    for workers, strategy in [(2, {}), (3, zero(3)), (1, zero(1)), (2, zero(2, offload=True))]:
+        config = tiny_config(small_dataset, tmp_path, "moment", changes | strategy)
+        gloo.run(workers, train_until_stopped, config, 0)
+    config = tiny_config(small_dataset, tmp_path, "moment", changes | zero(3, offload=True))
+    assert_same(config, train(config), *plain("moment", changes))
+    assert (step_values(config)[:, 1] > 0.1).all()
+    ours, theirs = newest(config), newest(plain("moment", changes)[0])
+    torch.testing.assert_close(ours.optimizer_state(), theirs.optimizer_state(), rtol=2e-3, atol=2e-6)
+
+
+def seconds_until_a_lone_step_fails(config):
+    workspace = open_workspace(config)
+    group = WorkerGroup.join("cpu", timeout=2)
+    with closing(build_strategy(config, workspace.model, group, {})) as strategy:
+        started = time.monotonic()
+        if group.rank == 0:
+            with pytest.raises(RuntimeError, match=r"(?i)timed out|timeout"):
+                strategy.step(strategy.engine().sum(), 0.1)
+        dist.barrier()
+        return time.monotonic() - started
+
+
+def test_deepspeed_waits_no_longer_than_the_timeout(gloo, small_dataset, tmp_path):
+    config = tiny_config(small_dataset, tmp_path, "moment", zero(2))
+    assert gloo.run(2, seconds_until_a_lone_step_fails, config)[0] < 60
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_dropout_and_autocast_reach_the_model(precision, plain, small_dataset, tmp_path):
     changes = UNEVEN | {"model.dropout": 0.3, "train.precision": precision, "train.max_steps": 3}
@@ -115,7 +147,7 @@ def floats_held(config):
     weights = [strategy.unit.vector, *strategy.model.parameters()]
     held = sum(value.untyped_storage().nbytes() // 4 for value in weights)
     strategy.close()
-    return held, len(strategy.adam.moments[0]), sum(strategy.packing.sizes)
+    return held, len(strategy.moments["exp_avg"]), sum(strategy.packing.sizes)
 
 
 def test_stage_three_leaves_a_worker_only_its_share(gloo, small_dataset, tmp_path):

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dytag_dist.models.base import ModelShape
 from dytag_dist.models.layers.basic import take
 from dytag_dist.models.layers.partners import Partners
 from dytag_dist.store.features import Rows
@@ -25,19 +24,19 @@ class Profiles:
     events: Rows | None  # [queries, partners]
 
     @classmethod
-    def of(cls, graph: GraphView, shape: ModelShape, nodes: Tensor, partners: Partners) -> Self:
+    def of(
+        cls, graph: GraphView, nodes: Tensor, partners: Partners, node_width: int, event_width: int
+    ) -> Self:
         around = torch.cat([nodes[:, None], partners.nodes], dim=1)
         return cls(
-            graph.node_features(around) if shape.node_width else None,
-            graph.event_features(partners.events) if shape.event_width else None,
+            graph.node_features(around) if node_width else None,
+            graph.event_features(partners.events) if event_width else None,
         )
 
     @staticmethod
-    def width(shape: ModelShape) -> int:
-        of_nodes, of_events = 2 * bool(shape.node_width), bool(shape.event_width)
-        return (
-            (of_nodes + of_events) ** 2 if shape.node_width == shape.event_width else of_nodes**2 + of_events
-        )
+    def width(node_width: int, event_width: int) -> int:
+        of_nodes, of_events = 2 * bool(node_width), bool(event_width)
+        return (of_nodes + of_events) ** 2 if node_width == event_width else of_nodes**2 + of_events
 
     def likeness(self, ends: Tensor) -> Tensor:
         """[pairs, width]: each profile of the source against each equally wide one of the destination."""

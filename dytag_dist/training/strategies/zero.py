@@ -14,18 +14,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dytag_dist.config.cluster import ClusterConfig
+from dytag_dist.config import Config
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import Model, Output
-from dytag_dist.training.strategies import MOMENTS, Strategy, Tensors, adam_step, host_copy, trainable
+from dytag_dist.training.strategies.base import (
+    MOMENTS,
+    Strategy,
+    Tensors,
+    host_copy,
+    new_optimizer,
+    trainable,
+)
 
 _ALIGNMENT = 64  # floats; fast kernels want aligned weights, and ZeRO pads shards that are not
 
@@ -35,7 +41,8 @@ class Packing:
 
     def __init__(self, parameters: Tensors, workers: int) -> None:
         self.shapes = {name: value.shape for name, value in parameters.items()}
-        self.sizes = [size for value in parameters.values() for size in _with_padding(value.numel())]
+        counts = [value.numel() for value in parameters.values()]
+        self.sizes = [size for count in counts for size in (count, -count % _ALIGNMENT)]
         self.sizes[-1] += -sum(self.sizes) % (_ALIGNMENT * workers)
 
     def pack(self, tensors: Tensors) -> Tensor:
@@ -60,48 +67,35 @@ class Weights(nn.Module):
         return self.vector.clone()  # stage 3 frees the gathered vector on return
 
 
-class ShardAdam(torch.optim.Optimizer):
-    """ZeRO swaps the vector for this rank's slice of it. `moments` are those of that slice."""
-
-    def __init__(self, vector: Tensor, moments: list[Tensor]) -> None:
-        super().__init__([vector], {"lr": 0.0})
-        self.moments, self.lr = moments, 0.0
-
-    def step(self, closure: Any = None) -> Any:
-        (shard,) = self.param_groups[0]["params"]
-        assert shard.shape == self.moments[0].shape, "ZeRO no longer cuts the vector into equal slices"
-        adam_step([shard], [[moment] for moment in self.moments], self.lr)
-
-
 class ZeRO(Strategy):
-    def __init__(
-        self, model: Model, world: WorkerGroup, optimizer_state: Tensors, config: ClusterConfig
-    ) -> None:
-        self.model, self.world = model, world
-        parameters = trainable(model)
-        self.packing = Packing(parameters, world.size)
+    def __init__(self, model: Model, group: WorkerGroup, state: Tensors, config: Config) -> None:
+        super().__init__(model)
+        self.group, parameters = group, trainable(model)
+        self.packing = Packing(parameters, group.size)
         self.unit = Weights(self.packing.pack(parameters))
-        home = torch.device("cpu") if config.offload_optimizer else world.device
-        moments = [moment.to(home, copy=True) for moment in self._own_moments(optimizer_state)]
-        self.adam, settings = ShardAdam(self.unit.vector, moments), _settings(config, len(self.unit.vector))
+        home = torch.device("cpu") if config.cluster.offload_optimizer else group.device
+        self.moments = {key: value.to(home, copy=True) for key, value in self._own_moments(state).items()}
+        self.optimizer = new_optimizer([self.unit.vector], config.train)
+        self.optimizer.register_step_pre_hook(self._attach_moments)
+        settings = _settings(config, len(self.unit.vector))
         for value in parameters.values():  # only their names and shapes are still needed
             value.data = value.new_zeros(()).expand(value.shape)
         with ExitStack() as stack:
-            self.deepspeed = stack.enter_context(_deepspeed(world))
+            self.deepspeed = stack.enter_context(_deepspeed(group))
             self.engine, *_ = self.deepspeed.initialize(
-                Namespace(), self.unit, self.adam, config=settings, dist_init_required=False
+                Namespace(), self.unit, self.optimizer, config=settings, dist_init_required=False
             )
             stack.callback(self.engine.destroy)
             self._opened = stack.pop_all()
 
     def forward(self, queries: Queries, plan: Any) -> Output:
-        with torch.autocast(self.world.device.type, enabled=False):
+        with torch.autocast(self.group.device.type, enabled=False):
             vector = self.engine()
         return torch.func.functional_call(self.model, self.packing.unpack(vector), (queries, plan))
 
     def step(self, loss: Tensor, lr: float) -> Tensor:
-        self.adam.lr = lr
-        self.engine.backward(loss * self.world.size)  # ZeRO averages
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.engine.backward(loss * self.group.size)  # ZeRO averages
         self.engine.step()
         return torch.as_tensor(self.engine.get_global_grad_norm()).to(loss)
 
@@ -113,57 +107,58 @@ class ZeRO(Strategy):
         return host_copy({name: by_parameter.get(id(value), value) for name, value in state.items()})
 
     def optimizer_state(self) -> Tensors:
-        *shards, steps = self.adam.moments
-        state = {f"{name}/step": steps for name in self.packing.shapes}
-        for moment, shard in zip(MOMENTS, shards, strict=False):
-            vector = torch.cat([torch.from_numpy(part) for part in self.world.gather(shard.cpu().numpy())])
+        state = {f"{name}/step": self.moments["step"] for name in self.packing.shapes}
+        for moment in MOMENTS[:2]:
+            shard = self.moments[moment]
+            vector = torch.cat([torch.from_numpy(part) for part in self.group.gather(shard.cpu().numpy())])
             state |= {f"{name}/{moment}": part for name, part in self.packing.unpack(vector).items()}
         return host_copy(state)
 
     def close(self) -> None:
         self._opened.close()
 
-    def _own_moments(self, state: Tensors) -> list[Tensor]:
-        size = len(self.unit.vector)
-        if not state:
-            return [*torch.zeros(2, size // self.world.size), torch.zeros(())]
-        *moments, steps = ({name: state[f"{name}/{key}"] for name in self.packing.shapes} for key in MOMENTS)
-        shards = [self.packing.pack(moment)[self.world.share(size)] for moment in moments]
-        return [*shards, torch.stack(list(steps.values())).max()]
+    def _own_moments(self, state: Tensors) -> Tensors:
+        moments = {key: {name: state[f"{name}/{key}"] for name in self.packing.shapes} for key in MOMENTS}
+        step, share = max(moments.pop("step").values(), key=float), self.group.share(len(self.unit.vector))
+        return {key: self.packing.pack(parts)[share] for key, parts in moments.items()} | {"step": step}
+
+    def _attach_moments(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """While it steps, ZeRO shows the optimizer this rank's slice in place of the vector."""
+        (shard,) = optimizer.param_groups[0]["params"]
+        assert shard.shape == self.moments["exp_avg"].shape, (
+            "ZeRO no longer cuts the vector into equal slices"
+        )
+        optimizer.state[shard] = self.moments
 
 
-def _with_padding(size: int) -> tuple[int, int]:
-    return size, -size % _ALIGNMENT
-
-
-def _settings(config: ClusterConfig, size: int) -> dict[str, Any]:
+def _settings(config: Config, size: int) -> dict[str, Any]:
     # The default buckets would take 2 GB each, whatever the model's size.
     zero: dict[str, Any] = {
-        "stage": config.zero_stage,
+        "stage": config.cluster.zero_stage,
         "reduce_bucket_size": size,
         "allgather_bucket_size": size,
     }
-    if config.zero_stage == 3:  # by default it keeps small parameters whole
+    if config.cluster.zero_stage == 3:  # by default it keeps small parameters whole
         zero["stage3_param_persistence_threshold"] = 0
-    if config.offload_optimizer:
+    if config.cluster.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
     return {
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": 1,  # required, but used only for DeepSpeed's own figures
-        "gradient_clipping": 0.0,
-        "zero_allow_untested_optimizer": True,
+        "gradient_clipping": config.train.clip_norm or 0.0,
         "zero_force_ds_cpu_optimizer": False,
     }
 
 
 @contextmanager
-def _deepspeed(world: WorkerGroup) -> Iterator[ModuleType]:
+def _deepspeed(group: WorkerGroup) -> Iterator[ModuleType]:
     """The library, joined to the workers. It leaves the process ready for another run."""
     # DeepSpeed takes LOCAL_RANK for the number of the GPU, which under Ray it need not be.
-    place = {"RANK": world.rank, "WORLD_SIZE": world.size, "LOCAL_RANK": world.device.index or 0}
-    environment = {"DS_ACCELERATOR": world.device.type} | {key: str(value) for key, value in place.items()}
+    place = {"RANK": group.rank, "WORLD_SIZE": group.size, "LOCAL_RANK": group.device.index or 0}
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, environment))
+        stack.callback(os.environ.update, dict(os.environ))
+        stack.callback(os.environ.clear)
+        os.environ.update({key: str(value) for key, value in place.items()}, DS_ACCELERATOR=group.device.type)
         try:
             import deepspeed
         except ImportError as error:
@@ -177,11 +172,11 @@ def _deepspeed(world: WorkerGroup) -> Iterator[ModuleType]:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for a minute
         if not dist.is_initialized():
             os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-            backend = "nccl" if world.device.type == "cuda" else "gloo"
+            backend = "nccl" if group.device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
-        # Its globals would tie this run to the workers of an earlier one.
-        stack.enter_context(patch.object(deepspeed.zero.Init, "param_id", 0))
-        stack.enter_context(patch.object(deepspeed.comm.comm, "cdb", None))
-        stack.enter_context(patch.object(deepspeed.utils.groups, "_WORLD_GROUP", None))
+        # Its globals would tie this run to the workers of an earlier one, and to torch's default timeout.
+        deepspeed.zero.Init.param_id, deepspeed.comm.comm.cdb = 0, None
+        deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=group.timeout)
+        stack.callback(setattr, deepspeed.utils.groups, "_WORLD_GROUP", None)
         yield deepspeed

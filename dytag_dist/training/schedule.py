@@ -1,0 +1,19 @@
+"""The learning rate of each step. It keeps no state, so a resumed run needs none."""
+
+import math
+
+from dytag_dist.config.training import TrainConfig
+
+
+def learning_rate(train: TrainConfig, step: int, epoch_steps: int) -> float:
+    """Steps count from 1. A decay starts from the peak, and would reach zero one step after the last."""
+    assert train.lr is not None
+    batch_size = train.batch_size * train.groups
+    peak = train.lr * math.sqrt(batch_size / (train.lr_batch_size or batch_size))
+    peak_step = train.warmup_steps or 1
+    if step <= peak_step:
+        return peak * (step / peak_step)
+    last_step = min(train.epochs * epoch_steps, train.max_steps or math.inf)
+    share = (step - peak_step) / (last_step + 1 - peak_step)
+    decays = {"constant": 1, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
+    return peak * decays[train.schedule]
