@@ -18,6 +18,7 @@ _HEAP_FACTOR = 1.8  # malloc holds this many bytes for each that a step's tensor
 # Assumed: no GPU has run this. Its batches are also padded more than the probe's, which runs on the CPU.
 _CUDA_HOST_LIBRARIES, _CUDA_FACTOR = 1024 * _MIB, 1.5
 _DEEPSPEED = 170 * _MIB  # assumed too
+_OPTIMIZER = 70 * _MIB  # what torch.optim imports, as DeepSpeed does
 
 _PREPARED_BATCHES = 3  # beside the one being computed, where there is a device
 _CHECKPOINT_PART, _COPIES_IN_A_WRITE = 64 * _MIB, 2
@@ -228,7 +229,7 @@ def _working_set(
         )
     yield Item("evaluation's scores", "host", host=_BYTES_A_SCORED_EVENT * required.scored_events)
     on_ray = workers > 1 or cluster.address is not None
-    libraries = _PYTHON_AND_TORCH + _RAY_IN_A_WORKER * on_ray + _DEEPSPEED * bool(zero)
+    libraries = _PYTHON_AND_TORCH + _RAY_IN_A_WORKER * on_ray + (_DEEPSPEED if zero else _OPTIMIZER * trains)
     if machine.gpu:
         yield Item("runtime", "device and host", CUDA_CONTEXT_BYTES, libraries + _CUDA_HOST_LIBRARIES)
     else:
