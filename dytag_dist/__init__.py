@@ -7,49 +7,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dytag_dist.api.datasets import dataset_info, import_dataset
-    from dytag_dist.api.generating import generate
-    from dytag_dist.api.inference import Run, load_run
-    from dytag_dist.api.planning import plan
-    from dytag_dist.api.reporting import report
-    from dytag_dist.api.settings import compare, make_config, train, tune
-    from dytag_dist.config import Config
-    from dytag_dist.data.importing.options import Spelling
-    from dytag_dist.errors import DytagError
-    from dytag_dist.experiments.tuning.folder import StudyFolder
-    from dytag_dist.text.dataset_encoder import node_text_encoder
+    from dytag_dist.api.comparing import compare as compare
+    from dytag_dist.api.datasets import dataset_info as dataset_info
+    from dytag_dist.api.datasets import import_dataset as import_dataset
+    from dytag_dist.api.inference import Run as Run
+    from dytag_dist.api.inference import load_run as load_run
+    from dytag_dist.api.planning import plan as plan
+    from dytag_dist.api.reporting import report as report
+    from dytag_dist.api.settings import make_config as make_config
+    from dytag_dist.api.settings import train as train
+    from dytag_dist.api.tuning import tune as tune
+    from dytag_dist.config import Config as Config
+    from dytag_dist.data.generator.writing import generate as generate
+    from dytag_dist.data.importing.options import Spelling as Spelling
+    from dytag_dist.errors import DytagError as DytagError
+    from dytag_dist.experiments.tuning.folder import StudyFolder as StudyFolder
+    from dytag_dist.text.dataset_encoder import node_text_encoder as node_text_encoder
 
-__all__ = [
-    "Config",
-    "DytagError",
-    "Run",
-    "Spelling",
-    "StudyFolder",
-    "compare",
-    "dataset_info",
-    "generate",
-    "import_dataset",
-    "load_run",
-    "make_config",
-    "node_text_encoder",
-    "plan",
-    "report",
-    "train",
-    "tune",
-]
 _MODULES = {
-    "Config": "config",
-    "DytagError": "errors",
-    "Spelling": "data.importing.options",
-    "generate": "api.generating",
-    "StudyFolder": "experiments.tuning.folder",
+    "compare": "api.comparing",
+    "dataset_info": "api.datasets",
+    "import_dataset": "api.datasets",
+    "Run": "api.inference",
+    "load_run": "api.inference",
     "plan": "api.planning",
-    "node_text_encoder": "text.dataset_encoder",
     "report": "api.reporting",
-    **dict.fromkeys(("dataset_info", "import_dataset"), "api.datasets"),
-    **dict.fromkeys(("Run", "load_run"), "api.inference"),
-    **dict.fromkeys(("compare", "make_config", "train", "tune"), "api.settings"),
+    "make_config": "api.settings",
+    "train": "api.settings",
+    "tune": "api.tuning",
+    "Config": "config",
+    "generate": "data.generator.writing",
+    "Spelling": "data.importing.options",
+    "DytagError": "errors",
+    "StudyFolder": "experiments.tuning.folder",
+    "node_text_encoder": "text.dataset_encoder",
 }
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,10 +1,13 @@
 """Comparing models or variants over datasets and seeds."""
 
 import logging
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from dytag_dist.api.console import console
 from dytag_dist.api.encoding import encode
+from dytag_dist.api.settings import Settings, make_config
 from dytag_dist.cluster.session import on_users_cluster
 from dytag_dist.config import Config
 from dytag_dist.errors import Preempted
@@ -22,8 +25,12 @@ logger = logging.getLogger(__name__)
 DEFAULT_FOLDER = "runs/comparison"
 
 
-def compare(config: Config) -> Results:
-    """Trains the runs that have not finished, and writes the tables. Failures are in `Results.failed`."""
+def compare(settings: Settings, changes: Mapping[str, Any] | None = None) -> Results:
+    """Runs or resumes a comparison, and writes its tables. Returns each run's figures as `cells`.
+
+    A run that fails raises nothing: it is listed in `failed`, with its `error`.
+    """
+    config = make_config(settings, changes)
     grid, location = Grid(config), comparison_location(config)
     with lease(location) as held, console() as control:
         folder = ComparisonFolder(GuardedLocation(location.url, Guard(held, config.run.max_outage)))

@@ -1,4 +1,4 @@
-"""Training, tuning and comparing from Python, with settings in any of their forms."""
+"""Settings in any of their forms, and training from them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +8,6 @@ from dytag_dist.config import Config, load_config, with_changes
 
 if TYPE_CHECKING:
     from dytag_dist.api.inference import Run
-    from dytag_dist.experiments.comparing.results import Results
 
 Settings: TypeAlias = Config | Mapping[str, Any] | str | Path
 
@@ -28,20 +27,3 @@ def train(settings: Settings, changes: Mapping[str, Any] | None = None) -> "Run"
     config = make_config(settings, changes)
     here = {"cache": config.cache.model_dump(), "cluster.device": config.cluster.local_device}
     return inference.Run(training.train(config)["run"], here)
-
-
-def tune(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Runs or resumes a study. Returns its folder as `study`, and the winner's `params` and `metrics`."""
-    from dytag_dist.api import tuning
-
-    return tuning.tune(make_config(settings, changes))
-
-
-def compare(settings: Settings, changes: Mapping[str, Any] | None = None) -> "Results":
-    """Runs or resumes a comparison, and writes its tables. Returns each run's figures as `cells`.
-
-    A run that fails raises nothing: it is listed in `failed`, with its `error`.
-    """
-    from dytag_dist.api import comparing
-
-    return comparing.compare(make_config(settings, changes))

@@ -1,14 +1,15 @@
 """Searching for a model's best settings."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from dytag_dist.api.console import console
 from dytag_dist.api.encoding import encode
+from dytag_dist.api.settings import Settings, make_config
 from dytag_dist.api.training import train
 from dytag_dist.cluster.session import ray_session
-from dytag_dist.config import Config
 from dytag_dist.errors import Preempted, RunError
 from dytag_dist.experiments.tracking import tracked_study
 from dytag_dist.experiments.tuning.folder import Trial, leader
@@ -21,9 +22,9 @@ from dytag_dist.runs.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 
-def tune(config: Config) -> dict[str, Any]:
+def tune(settings: Settings, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Runs or resumes a study, and trains its winner. Returns `result.json`, and the folder as `study`."""
-    plan = StudyPlan(config)
+    plan = StudyPlan(make_config(settings, changes))
     with lease(plan.folder.location) as held, ExitStack() as cluster:
         with console() as control:
             study = Study(plan, held, control)

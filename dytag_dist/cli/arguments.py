@@ -2,10 +2,8 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from dytag_dist.config import Config
+from dytag_dist.config import Config, load_config
 
 
 def add_training_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +18,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def config_from(args: argparse.Namespace) -> "Config":
-    from dytag_dist.config import load_config
-
+def config_from(args: argparse.Namespace) -> Config:
     file = config_file(args.settings)
     return load_config(file, args.settings[bool(file) :])
 

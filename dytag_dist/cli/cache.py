@@ -2,13 +2,10 @@
 
 import argparse
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 from dytag_dist.cli import encode
 from dytag_dist.cli.arguments import add_config_arguments, config_from
-
-if TYPE_CHECKING:
-    from dytag_dist.data.cache import MachineCache
+from dytag_dist.data.cache import MachineCache, readable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from dytag_dist.api.encoding import warm_cache
-    from dytag_dist.data.cache import MachineCache, readable
 
     config = encode.dataset_config(args) if args.action == "warm" else config_from(args)
     cache = MachineCache(config.cache)
@@ -31,12 +27,6 @@ def run(args: argparse.Namespace) -> None:
     elif args.action == "prune":
         dropped = cache.prune(config.cache.max_size or 0)
         print(f"freed {readable(sum(entry.size for entry in dropped))}")
-    _print_entries(cache)
-
-
-def _print_entries(cache: "MachineCache") -> None:
-    from dytag_dist.data.cache import readable
-
     entries = cache.entries()
     print(f"{cache.root} holds {readable(sum(entry.size for entry in entries))}")
     for entry in reversed(entries):

@@ -1,12 +1,9 @@
 """`dytag encode`"""
 
 import argparse
-from typing import TYPE_CHECKING
 
 from dytag_dist.cli.arguments import config_from
-
-if TYPE_CHECKING:
-    from dytag_dist.config import Config
+from dytag_dist.config import Config, with_changes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="data, cluster and cache settings")
 
 
-def dataset_config(args: argparse.Namespace) -> "Config":
-    from dytag_dist.config import with_changes
-
+def dataset_config(args: argparse.Namespace) -> Config:
     encoder = {"data.encoder": args.encoder} if args.encoder else {}
     return with_changes(config_from(args), {"data.path": args.dataset, **encoder})
 

@@ -2,6 +2,7 @@
 
 import argparse
 
+import dytag_dist
 from dytag_dist.data.generator.profiles import PROFILES
 
 
@@ -15,8 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dytag_dist.api.generating import generate
-
-    dataset = generate(args.dataset, args.like, args.scale, args.vectors, args.seed)
+    dataset = dytag_dist.generate(args.dataset, args.like, args.scale, args.vectors, args.seed)
     made = dataset.manifest
     print(f"{dataset.location}: {made.events:,} events, {made.nodes:,} nodes, {made.timestamps:,} timestamps")

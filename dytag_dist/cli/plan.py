@@ -5,7 +5,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import dytag_dist
 from dytag_dist.cli.arguments import add_config_arguments, config_from
+from dytag_dist.data.cache import readable
 from dytag_dist.experiments.reporting.tables import aligned
 
 
@@ -22,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = config_from(args)
-    from dytag_dist.api.planning import plan
-
-    found = plan(config, args.workers_per_machine)
+    found = dytag_dist.plan(config, args.workers_per_machine)
     print(json.dumps(found, indent=2) if args.json else "\n".join(_lines(found)))
     return 0 if found["fits"] else 1
 
@@ -73,6 +73,4 @@ def _rows(plan: dict[str, Any]) -> list[list[str]]:
 
 
 def _size(size: int) -> str:
-    from dytag_dist.data.cache import readable
-
     return readable(size) if size else ""

@@ -2,13 +2,12 @@
 
 import argparse
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import dytag_dist
 from dytag_dist.cli.importing import add_spelling_arguments
+from dytag_dist.config import parse_overrides
 from dytag_dist.data.importing.options import Spelling
-
-if TYPE_CHECKING:
-    from dytag_dist.api.inference import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +34,8 @@ def add_run_arguments(parser: argparse.ArgumentParser, *columns: str) -> None:
         add_spelling_arguments(parser)
 
 
-def run_from(args: argparse.Namespace) -> "Run":
-    from dytag_dist.api.inference import load_run
-    from dytag_dist.config import parse_overrides
-
-    return load_run(args.run, parse_overrides(args.changes))
+def run_from(args: argparse.Namespace) -> "dytag_dist.Run":
+    return dytag_dist.load_run(args.run, parse_overrides(args.changes))
 
 
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:

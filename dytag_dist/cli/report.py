@@ -1,5 +1,8 @@
 import argparse
 
+import dytag_dist
+from dytag_dist.config import parse_overrides
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(reads=["run"], writes=["out"])
@@ -15,8 +18,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from dytag_dist.api.reporting import report
-    from dytag_dist.config import parse_overrides
-
     changes = parse_overrides(args.changes)
-    print(report(args.run, args.out, changes, formats=args.format, inspect=not args.no_model))
+    print(dytag_dist.report(args.run, args.out, changes, formats=args.format, inspect=not args.no_model))

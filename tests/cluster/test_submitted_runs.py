@@ -7,7 +7,7 @@ import pytest
 import requests
 import yaml
 
-from dytag_dist.api.generating import generate
+from dytag_dist import generate
 from dytag_dist.cli import main
 from dytag_dist.storage import Location
 

@@ -8,7 +8,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from dytag_dist.api.generating import generate
+from dytag_dist import generate
 from dytag_dist.cli import main
 from dytag_dist.data.dataset import as_matrix
 from dytag_dist.data.generator.phrases import SUBJECTS

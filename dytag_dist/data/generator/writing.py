@@ -1,5 +1,7 @@
 """A generated stream, written as a dataset a chunk at a time."""
 
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
@@ -15,7 +17,10 @@ from dytag_dist.errors import ConfigError
 MAX_WIDTH = 8192
 
 
-def generate_dataset(url: str, like: str, scale: float, vectors: int | None, seed: int) -> Dataset:
+def generate(
+    dataset: str | Path, like: str, scale: float = 1.0, vectors: int | None = None, seed: int = 0
+) -> Dataset:
+    """Write a dataset shaped like the DTGB graph `like`, with ready `vectors` of that width or with text."""
     profile = scaled_profile(like, scale)
     if vectors is not None and not 1 <= vectors <= MAX_WIDTH:
         raise ConfigError(f"vectors must be from 1 to {MAX_WIDTH} wide, not {vectors}")
@@ -23,7 +28,7 @@ def generate_dataset(url: str, like: str, scale: float, vectors: int | None, see
         raise ConfigError(f"the seed must be 0 or more, not {seed}")
     width = vectors or 0
     layout = Layout(bipartite=len(profile.sides) == 2, node_vector_width=width, event_vector_width=width)
-    with DatasetWriter(url, layout) as writer:
+    with DatasetWriter(str(dataset), layout) as writer:
         _Generator(writer, profile, width, seed).write()
         made_by = {"command": "generate", "like": like, "scale": scale, "vectors": vectors, "seed": seed}
         return writer.commit([str(label) for label in range(profile.classes)], made_by)
