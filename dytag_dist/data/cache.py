@@ -62,8 +62,7 @@ class MachineCache:
         The entry stays in the cache while any of them, or a view of one, is alive. Given the `size` in
         bytes that a build needs, room is made, or found lacking, before it starts. `title` is for listings.
         """
-        identity = json.dumps([FORMAT_VERSION, dict(key)], sort_keys=True)
-        folder = self.root / (hashlib.sha256(identity.encode()).hexdigest()[:24] + ENTRY_SUFFIX)
+        folder = self._folder(key)
         with self._errors(), self._lock(folder.stem):
             try:
                 arrays = _open_entry(folder)
@@ -75,6 +74,13 @@ class MachineCache:
             if self.max_size is not None:
                 self.prune(self.max_size)
         return arrays
+
+    def find(self, key: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """As `arrays`, but empty if they are not built."""
+        folder = self._folder(key)
+        with self._errors(), self._lock(folder.stem), suppress(FileNotFoundError, ValueError):
+            return _open_entry(folder)
+        return {}
 
     def scratch(self) -> Path:
         """A new, empty folder on the cache's disk, which lasts no longer than this process."""
@@ -103,6 +109,10 @@ class MachineCache:
                     dropped.append(entry)
                     excess -= entry.size
             return dropped
+
+    def _folder(self, key: Mapping[str, Any]) -> Path:
+        identity = json.dumps([FORMAT_VERSION, dict(key)], sort_keys=True)
+        return self.root / (hashlib.sha256(identity.encode()).hexdigest()[:24] + ENTRY_SUFFIX)
 
     def _build(self, folder: Path, about: dict[str, Any], build: Callable[[Path], None]) -> None:
         with self._temporary_folder() as partial:

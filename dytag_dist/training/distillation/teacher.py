@@ -1,10 +1,9 @@
 """A frozen language model's vectors for the training events: made once, and kept in the machine's cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,10 +17,6 @@ from dytag_dist.graph.epochs import EpochSchedule
 from dytag_dist.models.base import Teacher
 from dytag_dist.text.dataset_encoder import folder_digest
 from dytag_dist.training.workspace import Workspace
-
-if TYPE_CHECKING:
-    from dytag_dist.text.encoder import TextEncoder
-    from dytag_dist.training.distillation.prompts import Prompts
 
 PART_EVENTS = 16_384  # in one cache entry, which is the most that a stopped run loses
 _BLOCK_EVENTS = 64  # that each worker reads between two looks at the others
@@ -37,36 +32,27 @@ def teacher_vectors(
         return None
     in_order = train.groups == 1 and not epochs.shuffled
     steps = min(len(schedule), train.max_steps if train.max_steps and in_order else len(schedule))
-    return TeacherVectors(
-        workspace, teacher, as_tensor(schedule.events[: schedule.bounds[steps]]), coordinator
-    ).of
+    if not workspace.dataset.manifest.texts:
+        raise DataError(
+            f"{workspace.config.data.path} has no text for the teacher to read; "
+            "import it with --text or --node-text, or set model.distillation=0"
+        )
+    needed, events = as_tensor(schedule.events[: schedule.bounds[steps]]), workspace.splits.train_events
+    parts = events.tensor_split(-(-len(events) // PART_EVENTS))
+    reached = [part for part in parts if part[0] <= needed[-1] and part[-1] >= needed[0]]
+    return TeacherVectors(reached, list(_cached(workspace, teacher, reached, coordinator))).of
 
 
 class TeacherVectors:
-    """Of the parts of the training period that hold `needed`. Making it is a collective."""
+    """Of some parts of the training period."""
 
-    def __init__(
-        self, workspace: Workspace, teacher: Teacher, needed: Tensor, coordinator: Coordinator
-    ) -> None:
-        self.workspace, self.teacher, self.coordinator = workspace, teacher, coordinator
-        data, events = workspace.config.data, workspace.splits.train_events
-        self.dataset = workspace.dataset
-        if not self.dataset.manifest.texts:
-            raise DataError(
-                f"{data.path} has no text for the teacher to read; import it with --text or --node-text, "
-                "or set model.distillation=0"
-            )
-        parts = events.tensor_split(-(-len(events) // PART_EVENTS))
-        self.parts = [part for part in parts if part[0] <= needed[-1] and part[-1] >= needed[0]]
-        self.starts = torch.stack([part[0] for part in self.parts])
-        self.done = 0
-        self.vectors = [self._cached(part) for part in self.parts]
-        for name in ("_encoder", "_prompts"):  # training needs their memory
-            vars(self).pop(name, None)
+    def __init__(self, parts: list[Tensor], vectors: list[Tensor]) -> None:
+        self.parts, self.vectors = parts, vectors
+        self.starts = torch.stack([part[0] for part in parts])
 
     def of(self, events: Tensor) -> Tensor:
         """[events, width]. A filler event that training lacks gets another's."""
-        vectors = torch.empty(len(events), self.teacher.width)
+        vectors = torch.empty(len(events), self.vectors[0].shape[1])
         numbers = (torch.searchsorted(self.starts, events, right=True) - 1).clamp(min=0)
         for number in numbers.unique().tolist():
             part, chosen = self.parts[number], numbers == number
@@ -74,62 +60,48 @@ class TeacherVectors:
             vectors[chosen] = self.vectors[number][rows].float()
         return vectors
 
-    def _cached(self, part: Tensor) -> Tensor:
-        cache, key = self.workspace.cache, self._key | {"first": int(part[0]), "events": len(part)}
-        title = f"{self.dataset.location}: vectors by {self.teacher.name}"
 
-        def gone(folder: Path) -> None:
-            raise LookupError
+def _cached(
+    workspace: Workspace, teacher: Teacher, parts: list[Tensor], coordinator: Coordinator
+) -> Iterator[Tensor]:
+    """Each part's vectors. The language model is loaded only if some worker lacks a part."""
+    group, folder, done = workspace.group, Path(teacher.name), 0
+    reader = cache(lambda: _reader(workspace, teacher))
+    title = f"{workspace.dataset.location}: vectors by {teacher.name}"
+    source = {
+        "kind": "teacher vectors",
+        "graph": workspace.graph.fingerprint,
+        "split": workspace.config.split.model_dump(),
+        "teacher": asdict(teacher),
+        "revision": folder_digest(folder) if folder.is_dir() else None,
+    }
+    for part in parts:
+        key = source | {"first": int(part[0]), "events": len(part)}
+        stored = workspace.cache.find(key)
+        if not all(group.gather(bool(stored))):
+            blocks = []
+            for block in part.split(_BLOCK_EVENTS * group.size):
+                blocks += group.gather(reader()(block[group.share(len(block))]))
+                coordinator.advance("teacher", done + sum(map(len, blocks)), sum(map(len, parts)))
+                coordinator.stop_if_asked()
+            stored = workspace.cache.arrays(key, partial(_save, np.concatenate(blocks)), title=title)
+        done += len(part)
+        yield torch.from_numpy(stored["vectors"])
 
-        try:
-            stored = cache.arrays(key, gone)["vectors"]
-        except LookupError:
-            stored = None
-        if any(self.workspace.group.gather(stored is None)):
-            vectors = self._read(part)
-            stored = cache.arrays(key, lambda at: np.save(at / "vectors.npy", vectors), title=title)[
-                "vectors"
-            ]
-        self.done += len(part)
-        return torch.from_numpy(stored)
 
-    def _read(self, part: Tensor) -> np.ndarray:
-        group, blocks, done = self.workspace.group, [], self.done
-        for block in part.split(_BLOCK_EVENTS * group.size):
-            states = self._encoder.encode(self._prompts.of(block[group.share(len(block))]))
-            blocks += group.gather(unit_rms(states).astype(np.float32) @ self._projection)
-            done += len(block)
-            self.coordinator.advance("teacher", done, sum(map(len, self.parts)))
-            self.coordinator.stop_if_asked()
-        vectors = np.concatenate(blocks)
-        # A language model's states all point much the same way; only what is left tells events apart.
-        return unit_rms(vectors - vectors.mean(0))
+def _save(vectors: np.ndarray, folder: Path) -> None:
+    # A language model's states all point much the same way; only what is left tells events apart.
+    np.save(folder / "vectors.npy", unit_rms(vectors - vectors.mean(0)))
 
-    @cached_property
-    def _key(self) -> dict[str, Any]:
-        folder = Path(self.teacher.name)
-        return {
-            "kind": "teacher vectors",
-            "graph": self.workspace.graph.fingerprint,
-            "split": self.workspace.config.split.model_dump(),
-            "teacher": asdict(self.teacher),
-            "revision": folder_digest(folder) if folder.is_dir() else None,
-        }
 
-    @cached_property
-    def _projection(self) -> np.ndarray:
-        """A random one keeps angles, and bounds the cache however wide the teacher is."""
-        return np.random.default_rng(0).standard_normal((self._encoder.width, self.teacher.width), np.float32)
+def _reader(workspace: Workspace, teacher: Teacher) -> Callable[[Tensor], np.ndarray]:
+    """From events to the language model's states for their prompts."""
+    from dytag_dist.text.encoder import TextEncoder
+    from dytag_dist.training.distillation.prompts import Prompts
 
-    @cached_property
-    def _encoder(self) -> "TextEncoder":
-        from dytag_dist.text.encoder import TextEncoder
-
-        settings = EncoderSettings(name=self.teacher.name, pooling="mean", max_tokens=_PROMPT_TOKENS)
-        return TextEncoder(settings, device=self.workspace.group.device.type)
-
-    @cached_property
-    def _prompts(self) -> "Prompts":
-        from dytag_dist.training.distillation.prompts import Prompts
-
-        return Prompts(self.dataset, self.workspace.train_stream, self.teacher.neighbors)
+    settings = EncoderSettings(name=teacher.name, pooling="mean", max_tokens=_PROMPT_TOKENS)
+    encoder = TextEncoder(settings, device=workspace.group.device.type)
+    prompts = Prompts(workspace.dataset, workspace.train_stream, teacher.neighbors)
+    # A random projection keeps angles, and bounds the cache however wide the teacher is.
+    projection = np.random.default_rng(0).standard_normal((encoder.width, teacher.width), np.float32)
+    return lambda events: encoder.inputs(prompts.of(events)).astype(np.float32) @ projection
