@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator
 
 from dytag_dist.config.base import Section
-from dytag_dist.errors import ConfigError, StorageError
-from dytag_dist.storage import refuse_credentials
+from dytag_dist.errors import ConfigError
+from dytag_dist.storage import CREDENTIALS
 
 SUBMITTED = "DYTAG_SUBMITTED"  # set for a job, whose working directory is a scratch folder
 
@@ -22,13 +22,11 @@ class LogConfig(Section):
     @field_validator("uri")
     @classmethod
     def _holds_no_secret(cls, uri: str | None) -> str | None:
-        try:
-            refuse_credentials(uri or "")
-        except StorageError:
+        if CREDENTIALS.search(uri or ""):
             raise ValueError(
                 "holds credentials, which would be stored with the results; "
                 "give them in the environment (MLFLOW_TRACKING_URI, MLFLOW_TRACKING_TOKEN, WANDB_API_KEY)"
-            ) from None
+            )
         return uri
 
     def require_lasting_store(self) -> None:

@@ -24,13 +24,9 @@ class ArrayFile:
     """
 
     def __init__(self, path: Path, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
-        self._path, self._dtype = path, np.dtype(dtype)
-        self._row_bytes = self._dtype.itemsize * math.prod(shape[1:])
-        with path.open("wb") as file:
-            header = {"descr": self._dtype.str, "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            self._offset = file.tell()
-            file.truncate(self._offset + shape[0] * self._row_bytes)
+        layout = np.lib.format.open_memmap(path, "w+", dtype, shape)
+        self._path, self._dtype, self._offset = path, layout.dtype, layout.offset
+        self._row_bytes = layout.itemsize * math.prod(shape[1:])
 
     def write(self, first_row: int, rows: np.ndarray) -> None:
         with self._path.open("r+b") as file:

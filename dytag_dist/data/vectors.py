@@ -82,10 +82,8 @@ class TextVectors:
                 f"choose another, import its vectors with the data, or set data.pooling={own.pooling} "
                 "to pool its tokens without that"
             )
-        pooling, prefix = (
-            config.pooling or own.pooling,
-            own.prefix if config.prefix is None else config.prefix,
-        )
+        pooling = config.pooling or own.pooling
+        prefix = own.prefix if config.prefix is None else config.prefix
         return cls(
             dataset, EncoderSettings(name=name, pooling=pooling, max_tokens=config.max_tokens, prefix=prefix)
         )

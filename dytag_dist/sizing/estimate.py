@@ -239,7 +239,7 @@ def _working_set(
 def _activations(required: Requirements, machine: Machine, workers: int, group: int) -> float:
     ahead = _PREPARED_BATCHES if machine.device else 0
     peak = max(
-        steps.memory.at(-(-steps.batch // sharers)) * (1 + ahead * steps.memory.input_share)
+        steps.at(-(-steps.batch // sharers)) * (1 + ahead * steps.input_share)
         for steps, sharers in ((required.training, group), (required.evaluation, workers))
     )
     return peak * (_CUDA_FACTOR if machine.gpu else _HEAP_FACTOR)

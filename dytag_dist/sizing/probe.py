@@ -68,6 +68,7 @@ class TensorMeter(TorchDispatchMode):
 class StepMemory:
     """Bytes, measured at a few numbers of events, of which the first is 0."""
 
+    batch: int = 0  # events in the largest
     events: tuple[int, ...] = (0, 1)
     peaks: tuple[int, ...] = (0, 0)
     input_share: float = 0.0  # of the peak: what a batch holds once it is prepared
@@ -92,7 +93,7 @@ class Probe:
         while True:
             inputs, peak = self._measure(events[-count:], candidates, training)
             counts, peaks = [*counts, count], [*peaks, peak]
-            found = StepMemory(tuple(counts), tuple(peaks), inputs / peak)
+            found = StepMemory(len(events), tuple(counts), tuple(peaks), inputs / peak)
             larger = min(len(events), 8 * count)
             while larger >= 4 * count and found.at(larger) > _MOST_BYTES:
                 larger //= 2

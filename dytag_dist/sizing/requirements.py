@@ -1,6 +1,6 @@
 """What a job has to hold in memory, whatever its workers and machines."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -10,14 +10,6 @@ import torch
 from dytag_dist.graph.batches import Schedule, as_tensor
 from dytag_dist.sizing.probe import Probe, StepMemory
 from dytag_dist.tasks.problem import Problem
-
-
-@dataclass(frozen=True)
-class StepRequirements:
-    """Of training, or of evaluation."""
-
-    batch: int = 0  # events in the largest
-    memory: StepMemory = StepMemory()  # noqa: RUF009  # it is frozen
 
 
 @dataclass(frozen=True)
@@ -33,8 +25,8 @@ class Requirements:
     trained_events: int  # how far one pass of training goes; 0 in a job that only evaluates
     scored_events: int  # in the longest period that is evaluated
     replays_beside_training: bool  # whether validation makes node memory of its own
-    training: StepRequirements
-    evaluation: StepRequirements
+    training: StepMemory
+    evaluation: StepMemory
     pair_indexes: int  # that the model reads
 
     @classmethod
@@ -43,7 +35,7 @@ class Requirements:
         probe, periods, windows = Probe(problem), problem.splits.periods, problem.windows
         stream = problem.stream
         evaluates = config.eval.enabled or not training
-        steps, trained_events, ends_mid_epoch = StepRequirements(), 0, False
+        steps, trained_events, ends_mid_epoch = StepMemory(), 0, False
         if training:
             epochs, limit = problem.epochs(), config.train.max_steps
             schedule, trained_events = epochs.schedule, int(epochs.events[:limit].sum())
@@ -55,9 +47,11 @@ class Requirements:
                 if epochs.shuffled
                 else as_tensor(schedule.events[end - batch : end])
             )
-            steps = StepRequirements(batch, probe.step_memory(events, candidates, training=True))
+            steps = replace(probe.step_memory(events, candidates, training=True), batch=batch)
             ends_mid_epoch = bool(limit and limit > epochs.steps and limit % epochs.steps)
         mid_epoch = bool(config.eval.every_steps) or config.train.groups > 1 or ends_mid_epoch
+        evaluation = _evaluation_steps(problem, probe) if evaluates else StepMemory()
+        built = [index for index in (stream.pairs, stream.links) if index and index.is_built]  # by the probe
         return cls(
             graph.nodes,
             graph.events,
@@ -71,20 +65,18 @@ class Requirements:
             scored_events=max(len(periods["validation"]), len(periods["test"])) if evaluates else 0,
             replays_beside_training=training and evaluates and mid_epoch,
             training=steps,
-            evaluation=_evaluation_steps(problem, probe) if evaluates else StepRequirements(),
-            pair_indexes=sum(
-                bool(index and index.is_built) for index in (stream.pairs, stream.links)
-            ),  # by the probe
+            evaluation=evaluation,
+            pair_indexes=len(built),
         )
 
 
-def _evaluation_steps(problem: Problem, probe: Probe) -> StepRequirements:
+def _evaluation_steps(problem: Problem, probe: Probe) -> StepMemory:
     period = problem.splits.periods["validation"]
     schedule = problem.schedule(period, problem.config.eval.batch_size)
     batch = _largest_batch(schedule, len(schedule))
     candidates = partial(problem.task.evaluation_candidates, period="validation")
     events = torch.arange(period.stop - batch, period.stop)
-    return StepRequirements(batch, probe.step_memory(events, candidates, training=False))
+    return probe.step_memory(events, candidates, training=False)
 
 
 def _largest_batch(schedule: Schedule, steps: int) -> int:

@@ -35,10 +35,8 @@ def inspect_model(config: Config, checkpoint: Checkpoint, control: Control) -> I
     group = WorkerGroup.join(config.cluster.device)
     workspace = open_workspace(config, group)
     workspace.require_fit(checkpoint)
-    evaluator, events = (
-        Evaluator(workspace, Coordinator(control, group)),
-        workspace.splits.periods["validation"],
-    )
+    evaluator = Evaluator(workspace, Coordinator(control, group))
+    events = workspace.splits.periods["validation"]
     names = _details(evaluator, events[:1], workspace.new_memory())[0]  # before paying for a replay
     if not names:
         return None

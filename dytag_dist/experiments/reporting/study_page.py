@@ -30,7 +30,7 @@ from dytag_dist.experiments.reporting.run_figures import waiver_notes
 from dytag_dist.experiments.reporting.run_page import figure_tables, setting_facts, training_sections
 from dytag_dist.experiments.reporting.tables import Strong, Table
 from dytag_dist.experiments.tuning.folder import StudyFolder, Trial, leader
-from dytag_dist.experiments.tuning.space import Space
+from dytag_dist.experiments.tuning.space import Space, scratch_study
 from dytag_dist.runs.run_folder import RunFolder
 
 FEWEST_TRIALS_FOR_IMPORTANCE = 8
@@ -65,8 +65,7 @@ def study_page(study: StudyFolder) -> Page:
 def importances(settings: TuneConfig, trials: list[Trial]) -> dict[str, float]:
     """Optuna's PED-ANOVA. It reads only the trials' order, so pruned ones can take part."""
     distributions = Space(settings).distributions
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(direction="maximize")
+    study = scratch_study()
     study.add_trials(
         optuna.create_trial(params=trial.params, distributions=distributions, value=trial.value)
         for trial in trials

@@ -166,10 +166,8 @@ def _with_default_space(given: Config, stored: Config | None) -> TuneConfig:
     """The model's space, less the keys that the user has set. A study that has begun keeps its own."""
     if stored:
         return given.tune.model_copy(update={"space": stored.tune.space})
-    default, chosen = (
-        model_class(given.model.name).search_space,
-        dict(dotted(given.model_dump(exclude_unset=True))),
-    )
+    default = model_class(given.model.name).search_space
+    chosen = dict(dotted(given.model_dump(exclude_unset=True)))
     unread = model_settings(given.model).unread()
     default = {key: values for key, values in default.items() if key not in unread}
     fixed = [key for key in default if chosen.get(key) is not None]

@@ -43,7 +43,7 @@ class Space:
         ]
 
     def random_points(self, count: int) -> list[Point]:
-        study = _scratch_study(optuna.samplers.RandomSampler(seed=0))
+        study = scratch_study(optuna.samplers.RandomSampler(seed=0))
         return [study.ask(self.distributions).params for _ in range(count)]
 
     def next_point(self, trials: list[FrozenTrial]) -> Point | None:
@@ -66,8 +66,8 @@ class Space:
         """A copy in memory, so that rejected points leave no trace."""
         seed = int(np.random.SeedSequence([self.settings.seed, len(trials)]).generate_state(1)[0])
         if self.settings.sampler == "random":
-            return _scratch_study(optuna.samplers.RandomSampler(seed=seed))
-        study = _scratch_study(optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS))
+            return scratch_study(optuna.samplers.RandomSampler(seed=seed))
+        study = scratch_study(optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS))
         for trial in trials:
             if trial.state == TrialState.FAIL:  # TPE ignores failures, and would keep returning to them
                 trial = optuna.create_trial(
@@ -99,6 +99,6 @@ def _count(distribution: BaseDistribution) -> float:
     return round((distribution.high - distribution.low) / distribution.step) + 1
 
 
-def _scratch_study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
+def scratch_study(sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     return optuna.create_study(sampler=sampler, direction="maximize")
