@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench gpu gpu-multi
+.PHONY: install demo test test-ray check-floors lint bench gpu gpu-multi
 
 install: .venv/installed
 
@@ -24,6 +24,25 @@ lint: install
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --durations 15
+
+test-ray: test-ray-oldest test-ray-newest
+
+# Each gets an environment of its own for Ray, which sees the main one's other packages.
+RAY_oldest := ==2.55.0
+test-ray-%: install
+	$(BIN)/python -m venv --clear --without-pip build/ray-$*
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> $$(echo build/ray-$*/lib/*/site-packages)/main.pth
+	build/ray-$*/bin/python -m pip install --quiet --upgrade "ray[default,train,tune]$(RAY_$*)"
+	build/ray-$*/bin/python -c "import ray; print('Ray', ray.__version__)"
+	OMP_NUM_THREADS=1 build/ray-$*/bin/python -m pytest -q tests/cluster tests/faults/test_lost_workers.py
+
+# Resolves with every `>=X` pinned to X. It installs nothing, and for macOS there are no CUDA packages to look at.
+check-floors: install
+	$(BIN)/pip install --quiet --upgrade --target build/uv uv
+	sed -n '/^dependencies/,/^bench/p' pyproject.toml | grep -v '^bench' | grep -o '"[^"]*>=[0-9.]*' \
+		| sed 's/"//; s/>=/==/' \
+		| build/uv/bin/uv pip compile - --no-annotate --python-version 3.11 --python-platform aarch64-apple-darwin
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"

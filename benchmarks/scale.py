@@ -12,7 +12,7 @@ from benchmarks.scale_workers import Case, Figures
 from benchmarks.training import BATCH
 from dytag_dist.api.planning import plan
 from dytag_dist.cluster.session import ray_session
-from dytag_dist.cluster.workers import run_on_workers
+from dytag_dist.cluster.train import run_on_workers
 from dytag_dist.config import Config
 from dytag_dist.distributed.control import Control
 

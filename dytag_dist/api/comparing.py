@@ -8,7 +8,7 @@ from typing import Any
 from dytag_dist.api.console import console
 from dytag_dist.api.encoding import encode
 from dytag_dist.api.settings import Settings, make_config
-from dytag_dist.cluster.session import on_users_cluster
+from dytag_dist.cluster.session import check_paths, on_users_cluster, ray_session
 from dytag_dist.config import Config
 from dytag_dist.errors import Preempted
 from dytag_dist.experiments.comparing.grid import Grid
@@ -61,15 +61,11 @@ def _run(comparison: Comparison, config: Config) -> None:
     if 1 in (settings.parallel, left) and cluster.workers == 1 and not on_users_cluster(cluster):
         comparison.run_here()
         return
-    from dytag_dist.cluster.session import ray_session
+    from dytag_dist.cluster.tune.pool import run_in_parallel
 
-    with ray_session(cluster, preload="dytag_dist.cluster.tune.pool"):
-        from dytag_dist.cluster.nodes import check_paths
-        from dytag_dist.cluster.tune.pool import run_in_parallel
-
-        if on_users_cluster(cluster):
-            datasets = sorted({run.config.data.path for run in comparison.plan.waiting})
-            check_paths(datasets, [comparison.plan.folder.location.url])
+    datasets = sorted({run.config.data.path for run in comparison.plan.waiting})
+    with ray_session(cluster):
+        check_paths(cluster, datasets, [comparison.plan.folder.location.url])
         run_in_parallel(comparison, left, cluster, settings.parallel, settings.gpus)
 
 

@@ -14,7 +14,7 @@ from dytag_dist.errors import ConfigError
 from dytag_dist.storage import Location, refuse_credentials
 
 if TYPE_CHECKING:
-    from dytag_dist.cluster.jobs import Jobs
+    from dytag_dist.cluster.submit import JobClient
 
 PYTHON = '"${DYTAG_PYTHON:-python}"'
 SECRET_NAME = re.compile(
@@ -36,10 +36,10 @@ class Submission:
     name: str | None = None
 
 
-def cluster_jobs(address: str) -> "Jobs":
-    from dytag_dist.cluster.jobs import Jobs
+def cluster_jobs(address: str) -> "JobClient":
+    from dytag_dist.cluster.submit import JobClient
 
-    return Jobs(address)
+    return JobClient(address)
 
 
 def submit(address: str, job: Submission) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from dytag_dist.api.console import console
 from dytag_dist.api.encoding import encode_missing
-from dytag_dist.cluster.session import on_users_cluster, ray_session
+from dytag_dist.cluster.session import check_paths, on_users_cluster
 from dytag_dist.config import Config
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.distributed.control import Control
@@ -44,11 +44,7 @@ def _continue(run: ResolvedRun, held: Lease) -> dict[str, Any]:
     config = run.config
     if run.stored:
         logger.info("resuming %s", run.folder.location)
-    if config.cluster.address:  # a submitted job has been checked already
-        from dytag_dist.cluster.nodes import check_paths
-
-        with ray_session(config.cluster):
-            check_paths([config.data.path], [run.folder.location.url])
+    check_paths(config.cluster, [config.data.path], [run.folder.location.url])
     encode_missing(run.data, config.cluster)
     return run_job(partial(train_job, config, lease=held), config.cluster)
 
@@ -66,6 +62,6 @@ def run_job(job: Callable[[Control], T], cluster: ClusterConfig) -> T:
     with console() as control:
         if cluster.workers == 1 and not on_users_cluster(cluster):
             return job(control)
-        from dytag_dist.cluster.workers import run_on_workers
+        from dytag_dist.cluster.train import run_on_workers
 
         return run_on_workers(job, cluster, control)

@@ -9,7 +9,7 @@ from dytag_dist.api.console import console
 from dytag_dist.api.encoding import encode
 from dytag_dist.api.settings import Settings, make_config
 from dytag_dist.api.training import train
-from dytag_dist.cluster.session import ray_session
+from dytag_dist.cluster.session import check_paths, ray_session
 from dytag_dist.errors import Preempted, RunError
 from dytag_dist.experiments.tracking import tracked_study
 from dytag_dist.experiments.tuning.folder import Trial, leader
@@ -47,12 +47,10 @@ def _search(study: Study, stack: ExitStack) -> None:
     study.folder.result_file.remove()
     for each in study.plan.encodings():
         encode(each)
-    stack.enter_context(ray_session(config.cluster, preload="dytag_dist.cluster.tune.pool"))
-    from dytag_dist.cluster.nodes import check_paths
     from dytag_dist.cluster.tune.pool import run_in_parallel
 
-    if config.cluster.address:
-        check_paths([config.data.path], [study.folder.location.url])
+    stack.enter_context(ray_session(config.cluster))
+    check_paths(config.cluster, [config.data.path], [study.folder.location.url])
     run_in_parallel(study, study.trials_left, config.cluster, tune.parallel, tune.gpus)
 
 

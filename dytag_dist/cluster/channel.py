@@ -1,65 +1,36 @@
-"""The mailbox between a driver and its workers. It imports little, so its actor starts quickly."""
+"""The actor between a driver and its workers. It imports little, so that it starts quickly."""
 
-import asyncio
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections import Counter
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """How the job ended on one worker. `pickled` is its value or its exception."""
-
-    rank: int
-    kind: Literal["returned", "refused", "crashed", "preempted", "lost"]
-    pickled: bytes
-
-
-@dataclass(frozen=True)
-class Started:
-    node_id: str
-    placement_group: Any
-
-
-@dataclass(frozen=True)
-class Progress:
-    message: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Logged:
-    logger: str
-    level: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Printed:
-    text: str
-
-
-Letter = Outcome | Started | Progress | Logged | Printed
+POLL_S = 0.2
+POLLS_TO_PROVE_LIFE = 5  # one could have been on its way when the worker died
 
 
 class Channel:
+    """Carries pickled messages to the driver, and a request to stop to the workers."""
+
     def __init__(self) -> None:
-        self._letters: list[Letter] = []
-        self._has_letters = asyncio.Event()
-        self._stopped = asyncio.Event()
+        self._messages: list[bytes] = []
+        self._stopping = False
+        self._polls: Counter[int] = Counter()
 
-    async def post(self, letter: Letter) -> None:
-        self._letters.append(letter)
-        self._has_letters.set()
+    def post(self, message: bytes) -> None:
+        self._messages.append(message)
 
-    async def collect(self, timeout: float) -> list[Letter]:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_letters.wait(), timeout)
-        self._has_letters.clear()
-        letters, self._letters = self._letters, []
-        return letters
+    def collect(self) -> list[bytes]:
+        messages, self._messages = self._messages, []
+        return messages
 
-    async def stop(self) -> None:
-        self._stopped.set()
+    def set_stopping(self, stopping: bool) -> None:
+        self._stopping = stopping
 
-    async def stopped(self) -> None:
-        await self._stopped.wait()
+    def poll(self, rank: int) -> bool:
+        """Whether to stop."""
+        self._polls[rank] += 1
+        return self._stopping
+
+    def call_roll(self) -> None:
+        self._polls.clear()
+
+    def present(self) -> int:
+        return sum(polls >= POLLS_TO_PROVE_LIFE for polls in self._polls.values())

@@ -3,8 +3,7 @@
 import argparse
 import sys
 
-from dytag_dist.cluster.nodes import check_paths
-from dytag_dist.cluster.session import ray_session
+from dytag_dist.cluster.session import check_paths
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import DytagError
 
@@ -15,8 +14,7 @@ def main() -> None:
     parser.add_argument("--writes", action="append", default=[])
     args = parser.parse_args()
     try:
-        with ray_session(ClusterConfig()):
-            check_paths(args.reads, args.writes)
+        check_paths(ClusterConfig(), args.reads, args.writes)
     except DytagError as error:
         sys.exit(f"error: {error}")
 

@@ -1,7 +1,7 @@
 """torch.distributed on a Ray Train worker.
 
-Ray's own set-up opens an unauthenticated rendezvous store on every interface. Here workers of one
-machine meet in a file, and those of several on the address that Ray itself uses.
+Ray's own set-up opens an unauthenticated rendezvous store on every interface. Here workers on
+loopback meet in a file, and others on the address that Ray itself uses.
 """
 
 import ipaddress
@@ -9,18 +9,19 @@ import os
 import socket
 import uuid
 from datetime import timedelta
-from pathlib import Path
 
 import psutil
 import ray
 import torch
 import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
+from ray.train.torch import get_device
 
-RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
+from dytag_dist.cluster.resources import WorkerShape, room_for_workers
+from dytag_dist.config.cluster import MACHINE_WORKERS_VARIABLE
 
 
-def join_process_group(threads: int, gpus: float, timeout: float) -> None:
+def join_process_group(shape: WorkerShape, timeout: float) -> None:
     context = ray.train.get_context()
     rank, world = context.get_world_rank(), context.get_world_size()
     os.environ.update(
@@ -30,27 +31,33 @@ def join_process_group(threads: int, gpus: float, timeout: float) -> None:
         LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
         NODE_RANK=str(context.get_node_rank()),
     )
-    torch.set_num_threads(threads)
-    if gpus:
-        from ray.train.torch import get_device
-
+    if shape.gpus:
         torch.cuda.set_device(get_device())
-        hold_to_gpu_share(gpus)
-    address = ray.util.get_node_ip_address()
+    hold_to_share(shape)
+    address, patience = ray.util.get_node_ip_address(), timedelta(seconds=timeout)
     _choose_interface(address)
-    one_machine = context.get_local_world_size() == world or ipaddress.ip_address(address).is_loopback
-    store = _file_store(world) if one_machine else _tcp_store(address, rank, world)
+    if ipaddress.ip_address(address).is_loopback:
+        file = f"{ray.get_runtime_context().get_temp_dir()}/rendezvous-{uuid.uuid4().hex}"
+        store: dist.Store = dist.FileStore(broadcast_from_rank_zero(None if rank else file), world)
+    else:
+        store = _tcp_store(address, rank, world, patience)
+    store.set_timeout(patience)
     # NCCL refuses two ranks on one GPU.
-    backend = "cpu:gloo,cuda:nccl" if gpus > 0.5 else "gloo"
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=world, timeout=timedelta(seconds=timeout)
-    )
+    backend = "cpu:gloo,cuda:nccl" if shape.gpus > 0.5 else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=patience)
 
 
-def hold_to_gpu_share(gpus: float) -> None:
-    """Ray only counts fractions of a GPU; this makes torch's allocator keep to one."""
-    if 0 < gpus < 1:
-        torch.cuda.set_per_process_memory_fraction(float(gpus))
+def hold_to_share(shape: WorkerShape) -> None:
+    """Ray only counts cores and fractions of a GPU, and knows nothing of a job's share of memory."""
+    here = ray.get_runtime_context().get_node_id()
+    node = [node["Resources"] for node in ray.nodes() if node["NodeID"] == here]
+    room = room_for_workers(node, shape.resources, "pack")
+    os.environ[MACHINE_WORKERS_VARIABLE] = str(min(shape.parallel_workers, room))
+    torch.set_num_threads(shape.threads)
+    if not shape.gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif shape.gpus < 1:
+        torch.cuda.set_per_process_memory_fraction(float(shape.gpus))
 
 
 def _choose_interface(address: str) -> None:
@@ -62,21 +69,13 @@ def _choose_interface(address: str) -> None:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def _file_store(world: int) -> dist.Store:
-    folder = Path(ray._private.worker.global_worker.node.get_session_dir_path())
-    store = dist.FileStore(broadcast_from_rank_zero(str(folder / f"rendezvous-{uuid.uuid4().hex}")), world)
-    store.set_timeout(RENDEZVOUS_TIMEOUT)
-    return store
-
-
-def _tcp_store(address: str, rank: int, world: int) -> dist.Store:
+def _tcp_store(address: str, rank: int, world: int, timeout: timedelta) -> dist.Store:
     if rank != 0:
         host, port = broadcast_from_rank_zero(None)
-        return dist.TCPStore(host, port, world, timeout=RENDEZVOUS_TIMEOUT)
-    listener = socket.create_server(
-        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-    )
+        return dist.TCPStore(host, port, world, timeout=timeout)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
     host, port = broadcast_from_rank_zero((address, listener.getsockname()[1]))
     return dist.TCPStore(
-        host, port, world, is_master=True, timeout=RENDEZVOUS_TIMEOUT, master_listen_fd=listener.detach()
+        host, port, world, is_master=True, timeout=timeout, master_listen_fd=listener.detach()
     )

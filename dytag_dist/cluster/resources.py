@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ NODE_GROUP_LABEL = "ray.io/node-group"
 class WorkerShape:
     resources: dict[str, float]
     threads: int
+    parallel_workers: int = 0  # of all the jobs that run at once, if several do
 
     @property
     def gpus(self) -> float:
@@ -35,6 +36,10 @@ class WorkerShape:
 
 def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
+
+
+def node_resources() -> list[dict[str, float]]:
+    return [node["Resources"] for node in live_nodes()]
 
 
 def may_grow(config: ClusterConfig) -> bool:
@@ -68,13 +73,12 @@ def check_capacity(config: ClusterConfig, shape: WorkerShape) -> None:
         if config.device == "auto" and not shape.gpus:
             logger.warning("No GPU is up, so this runs on CPUs; cluster.device=cuda would wait for GPUs.")
         return
-    room = room_for_workers([node["Resources"] for node in live_nodes()], shape.resources, config.placement)
+    room = room_for_workers(node_resources(), shape.resources, config.placement)
     if room < config.workers:
-        totals = ray.cluster_resources()
         raise ClusterError(
             f"cluster.workers={config.workers}, each with {describe(shape.resources)}, cannot fit: "
             f"{'this machine' if is_embedded() else 'the cluster'} has "
-            f"{describe({name: totals.get(name, 0) for name in shape.resources})}, room for {room}"
+            f"{describe(ray.cluster_resources(), shape.resources)}, room for {room}"
             + (f" under cluster.placement={config.placement}" if "strict" in config.placement else "")
             + ("" if is_embedded() else "; if nodes will be added, set cluster.autoscaling=true")
         )
@@ -87,33 +91,46 @@ def room_for_workers(nodes: list[dict[str, float]], needs: dict[str, float], pla
     return sum(min(count, 1) if placement == "strict_spread" else count for count in counts)
 
 
-def wait_for_room(
-    config: ClusterConfig, shape: WorkerShape, should_stop: Callable[[], bool], deadline: float
-) -> None:
-    """Return once the workers could be placed. The pending request makes an autoscaler add nodes."""
+class WaitForRoom:
+    """Tells the user now and then what is missing, and gives up after `cluster.max_wait`."""
+
+    def __init__(self, config: ClusterConfig, shape: WorkerShape, first_notice: float) -> None:
+        self._config, self._needs, self._first_notice = config, shape.resources, first_notice
+        self._limit = max(config.max_wait, first_notice)
+        self.restart()
+
+    def restart(self) -> None:
+        self._since, self._next_notice = time.monotonic(), self._first_notice
+
+    def check(self) -> None:
+        waited = time.monotonic() - self._since
+        if waited < min(self._next_notice, self._limit):
+            return
+        free = describe(ray.available_resources(), self._needs)
+        state = f"{self._config.workers} × {describe(self._needs)}; free now: {free}"
+        if waited > self._limit:
+            raise ClusterError(f"no room within cluster.max_wait={self._config.max_wait:g} s for {state}")
+        logger.info("Waiting up to %.0f s for room for %s", self._limit - waited, state)
+        self._next_notice += NOTICE_INTERVAL_S
+
+
+def wait_for_room(config: ClusterConfig, shape: WorkerShape, should_stop: Callable[[], bool]) -> bool:
+    """Whether there was a wait. The pending request makes an autoscaler add nodes."""
     request = placement_group([shape.resources] * config.workers, strategy=config.placement.upper())
-    next_notice = time.monotonic() + FIRST_NOTICE_S
+    waiting, waited = WaitForRoom(config, shape, FIRST_NOTICE_S), False
     try:
-        while not request.wait(timeout_seconds=1):
-            now = time.monotonic()
-            free = ray.available_resources()
-            state = (
-                f"{config.workers} × {describe(shape.resources)}; free now: "
-                f"{describe({name: free.get(name, 0) for name in shape.resources})}"
-            )
+        while not request.wait(timeout_seconds=2):
             if should_stop():
                 raise Preempted("stopped while waiting for the cluster")
-            if now > deadline:
-                raise ClusterError(f"no room within cluster.max_wait={config.max_wait:g} s for {state}")
-            if now > next_notice:
-                logger.info("Waiting up to %.0f s for room for %s", deadline - now, state)
-                next_notice += NOTICE_INTERVAL_S
+            waiting.check()
+            waited = True
     finally:
         remove_placement_group(request)
+    return waited
 
 
-def describe(resources: dict[str, float]) -> str:
-    return ", ".join(_describe_one(name, amount) for name, amount in resources.items())
+def describe(resources: dict[str, float], names: Iterable[str] = ()) -> str:
+    return ", ".join(_describe_one(name, resources.get(name, 0)) for name in names or resources)
 
 
 def _describe_one(name: str, amount: float) -> str:

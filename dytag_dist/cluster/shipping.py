@@ -1,29 +1,33 @@
 """The code that travels to a cluster: this package, and the user's modules in the working directory."""
 
 import os
+import pickle
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from dytag_dist.errors import ClusterError
 
 MAX_BYTES = 100 * 2**20
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """The working directory and import path of the process that made it."""
+class ShippedJob:
+    """A job that stays pickled until its process can import what the driver can."""
 
-    folder: Path = field(default_factory=Path.cwd)
-    import_paths: list[str] = field(default_factory=lambda: list(filter(None, sys.path)))
+    def __init__(self, job: Callable[[Any], Any]) -> None:
+        from ray import cloudpickle
 
-    def adopt(self) -> None:
-        """As far as this machine has them."""
-        if self.folder.is_dir():
-            os.chdir(self.folder)
-        sys.path += [path for path in (*self.import_paths, str(self.folder)) if path not in sys.path]
+        self._pickled, self._folder = cloudpickle.dumps(job), Path.cwd()
+        self._import_paths = [*filter(None, sys.path), str(self._folder)]
+
+    def unpack(self) -> Callable[[Any], Any]:
+        """Adopts the driver's working directory and import path, as far as this machine has them."""
+        if self._folder.is_dir():
+            os.chdir(self._folder)
+        sys.path += [path for path in self._import_paths if path not in sys.path]
+        return pickle.loads(self._pickled)
 
 
 def stage_code(target: Path, extra: Iterable[Path] = ()) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from typing import Any
 
 from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.group import WorkerGroup
@@ -41,10 +40,6 @@ class Coordinator:
         self._answer = self.group.vote(self.control.should_stop(), due)
         if self.group.rank == 0:
             self._reporter.report(stage, done, total, note, force=done == total)
-
-    def tell(self, message: dict[str, Any]) -> None:
-        if self.group.rank == 0:
-            self.control.emit(message)
 
     def stop_if_asked(self) -> None:
         if self.must_stop:

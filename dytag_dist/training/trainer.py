@@ -193,7 +193,7 @@ class Trainer:
         best = next(each for each in progress.validations if each["step"] == progress.best_step)
         entry["counts"] = not workspace.task.has_yet_to_learn(metrics[part], best["metrics"][part])
         self.log.validation(entry)
-        self.coordinator.tell(
+        self.coordinator.control.emit(
             {
                 "kind": "validation",
                 "metric": settings.metric,

@@ -1,7 +1,7 @@
 import pytest
 
 from dytag_dist.cli import main
-from dytag_dist.cluster.session import ray_session
+from dytag_dist.cluster.session import check_paths
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ClusterError
 from dytag_dist.storage import Location
@@ -25,10 +25,8 @@ def test_doctor_reports_on_each_node_and_fails_on_a_missing_dataset(
 
 def test_a_destination_that_the_nodes_do_not_share_is_found(two_nodes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with ray_session(ClusterConfig(address=two_nodes.address)):
-        from dytag_dist.cluster.nodes import check_paths
-
-        # Every process has a memory file system of its own, as every node has a disk.
-        with pytest.raises(ClusterError, match="memory://run is not on storage that all nodes share"):
-            check_paths([], [str(tmp_path / "new/run"), "memory://run"])
+    cluster = ClusterConfig(address=two_nodes.address)
+    # Every process has a memory file system of its own, as every node has a disk.
+    with pytest.raises(ClusterError, match="memory://run is not on storage that all nodes share"):
+        check_paths(cluster, [], [str(tmp_path / "new/run"), "memory://run"])
     assert not list(tmp_path.iterdir())

@@ -33,7 +33,7 @@ def job(control):
 
 TRAINING_DRIVER = """
 import json, os, signal, sys
-from dytag_dist.cluster.workers import run_on_workers
+from dytag_dist.cluster.train import run_on_workers
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import Preempted
 sys.path.append(os.getcwd())

@@ -28,7 +28,9 @@ def test_a_job_gets_the_code_and_returns_its_output_and_status(submit, two_nodes
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:9")
     options = ["--name", "first", "--include", "notes.txt", "--env", "COLOUR=red"]
     assert submit(*options, "--", "python", "script.py", "$(echo a); b'c") == 7
-    assert capsys.readouterr().out.count("named False red $(echo a); b'c\n") == 1
+    output = capsys.readouterr()
+    assert output.out.count("named False red $(echo a); b'c\n") == 1
+    assert output.err == "Submitted job first\nJob first failed\n"
 
     assert submit("--name", "first", "--", "true") == 1
     assert "already exists" in capsys.readouterr().err

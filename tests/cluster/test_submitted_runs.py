@@ -31,7 +31,7 @@ def run_job(two_nodes, s3, tmp_path, monkeypatch, capsys):
 
 
 def test_training_on_two_nodes_leaves_its_results_on_s3(run_job, two_nodes, s3_server):
-    run = run_job("train", "cluster.workers=2", "cluster.placement=strict_spread")
+    run = run_job("train", "cluster.workers=2", "cluster.placement=strict_spread", "eval.every_steps=4")
 
     metrics = (run / "metrics.json").read_json()
     assert metrics["workers"] == 2
@@ -41,9 +41,15 @@ def test_training_on_two_nodes_leaves_its_results_on_s3(run_job, two_nodes, s3_s
     assert all(list(cache.glob("*/*.npy")) for cache in two_nodes.caches)
 
     token = two_nodes.environment["RAY_AUTH_TOKEN"]
-    record = requests.get(
-        f"{two_nodes.dashboard}/api/jobs/", headers={"Authorization": f"Bearer {token}"}, timeout=60
-    )
+    headers = {"Authorization": f"Bearer {token}"}
+    shown = requests.get(f"{two_nodes.dashboard}/api/train/v2/runs/v1", headers=headers, timeout=60).json()
+    newest = max(shown["train_runs"], key=lambda found: found["start_time_ns"])
+    assert (newest["name"].rpartition("-")[0], newest["status"]) == ("dytag-train_job", "FINISHED")
+    reports = Path(newest["attempts"][0]["workers"][0]["log_file_path"]).read_text()
+    validation = json.loads((run / "validations.jsonl").read_bytes())
+    assert str({"transductive.ap": validation["value"], "step": 4})[:-1] in reports
+
+    record = requests.get(f"{two_nodes.dashboard}/api/jobs/", headers=headers, timeout=60)
     assert str(run) in record.text
     for secret in (token, s3_server.environment["AWS_SECRET_ACCESS_KEY"]):
         assert secret not in record.text + (run / "config.yaml").read_bytes().decode()

@@ -115,6 +115,9 @@ class Recorder:
     def next_job(self):
         return next(self.jobs, None)
 
+    def settings_of(self, key):
+        return {"job": key}
+
     def heard(self, key, message):
         self.ends[key] = message["pid"]
         return False
@@ -155,10 +158,16 @@ def test_a_pool_reuses_its_process_and_outlives_failures(two_nodes, tmp_path, mo
     assert "its process died" in str(ends["killed"])
 
 
-def test_parallel_jobs_divide_their_machines_memory(two_nodes, tmp_path, monkeypatch):
+def test_tune_sees_settings_and_figures_and_parallel_jobs_divide_the_memory(two_nodes, tmp_path, monkeypatch):
+    def job(control):
+        control.emit({"kind": "validation", "metric": "ap", "value": 0.75, "step": 8, "epoch": 2.0})
+        return host_budget(Config(), 1)
+
     monkeypatch.chdir(tmp_path)
-    recorder = Recorder({"only": lambda _: host_budget(Config(), 1)})
-    run_in_parallel(recorder, 9, ClusterConfig(address=two_nodes.address))
+    recorder = Recorder({"only": job})
+    recorder.heard = lambda *_: True
+    (trial,) = run_in_parallel(recorder, 9, ClusterConfig(address=two_nodes.address))
+    assert (trial.config["job"], trial.metrics["ap"], trial.metrics["step"]) == ("only", 0.75, 8)
     assert recorder.ends == {"only": host_budget(Config(), 1) // 2}  # four at once, but two on a node
 
 

@@ -10,7 +10,7 @@ import traceback
 import pytest
 
 from dytag_dist.cluster.session import ray_session
-from dytag_dist.cluster.workers import run_on_workers
+from dytag_dist.cluster.train import run_on_workers
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ClusterError, DataError, Preempted
 
@@ -76,17 +76,43 @@ def test_a_lost_or_stopped_worker_restarts_the_group_but_a_users_error_does_not(
 def test_a_bug_surfaces_once_with_its_traceback_and_frees_the_cluster(settings):
     def buggy_job(control):
         control.emit({})
-        return 1 / 0
+        raise RuntimeError("gloo: connection closed by peer")  # It only reads like a lost worker.
 
     control = Recorder()
     with ray_session(settings()):
-        with pytest.raises(ZeroDivisionError) as raised:
+        with pytest.raises(RuntimeError, match="closed by peer") as raised:
             run_on_workers(buggy_job, settings(), control)
         from ray.util import placement_group
 
         assert placement_group([{"CPU": 2}] * 2).wait(60)
     assert "in buggy_job" in "".join(traceback.format_exception(raised.value))
     assert len(control.messages) == 1
+
+
+def test_a_collective_that_times_out_restarts_the_group_and_ctrl_c_lets_it_save(settings, tmp_path, caplog):
+    def job(control):
+        import torch.distributed as dist
+
+        if dist.get_rank() == 1 and not (tmp_path / "hung").exists():
+            (tmp_path / "hung").touch()
+            time.sleep(600)
+        dist.barrier()
+        if dist.get_rank() == 0:
+            control.emit({})
+        while not control.should_stop():
+            time.sleep(0.05)
+        (tmp_path / f"saved-{dist.get_rank()}").touch()
+        raise Preempted("saved")
+
+    def press_ctrl_c(_):
+        raise KeyboardInterrupt
+
+    control = Recorder()
+    control.emit = press_ctrl_c
+    with pytest.raises(KeyboardInterrupt):
+        run_on_workers(job, settings(workers=2, timeout=3), control)
+    assert "Restart 1 of 3: worker 0 stood still for cluster.timeout=3 s" in caplog.text
+    assert len(list(tmp_path.glob("saved-*"))) == 2
 
 
 def test_what_cannot_fit_is_refused_and_a_busy_cluster_is_waited_for(settings, caplog, monkeypatch):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-from dytag_dist.cluster import keeper
-from dytag_dist.cluster.embedded import local_cluster, loopback_environment
+from dytag_dist.cluster.embedded import local_cluster, loopback_environment, supervise
+from dytag_dist.cluster.internals import start_node
 
 CPUS_PER_NODE = 2
 
@@ -26,7 +26,7 @@ def two_node_cluster(folder, node_environment):
     environment, caches = loopback_environment(), [folder / "head-cache", folder / "other-cache"]
     on_nodes = {**node_environment, **environment, "NODE_CACHES": os.pathsep.join(map(str, caches))}
     with local_cluster(on_nodes, module=__name__) as addresses:
-        yield TwoNodes(*addresses().split(), environment, caches)
+        yield TwoNodes(*addresses.split(), environment, caches)
 
 
 def _start_nodes(folder):
@@ -37,23 +37,25 @@ def _start_nodes(folder):
     common = {"num_cpus": CPUS_PER_NODE, "num_gpus": 0, "object_store_memory": 2**27}
     with patch.dict(os.environ, DYTAG_CACHE=head_cache):
         # With no port named, the dashboard binds the first free one; one chosen here could be taken by then.
-        head = keeper.start_node(folder, "head", head=True, dashboard_port=None, **common)
+        head = start_node(folder, "head", head=True, dashboard_port=None, **common)
     (folder / "ray_current_cluster").write_text(head.gcs_address)
     with patch.dict(os.environ, DYTAG_CACHE=other_cache):
         own = {"temp_dir": str(folder / "other"), "webui": ""}
-        keeper.start_node(folder, "other", head=False, gcs_address=head.gcs_address, **own, **common)
+        start_node(folder, "other", head=False, gcs_address=head.gcs_address, **own, **common)
     _start_jobs_api(head, folder)
     return f"{head.gcs_address} http://{head.webui_url}"
 
 
 def _start_jobs_api(head, folder):
-    """Three of the dashboard's modules: the others cost time, and one probes cloud metadata addresses."""
+    """Four of the dashboard's modules: the others cost time, and one probes cloud metadata addresses."""
     from ray._private import node, services
 
     start_process = services.start_ray_process
 
     def with_few_modules(command, *args, **options):
-        return start_process([*command, "--modules-to-load=JobHead,NodeHead,StateHead"], *args, **options)
+        return start_process(
+            [*command, "--modules-to-load=JobHead,NodeHead,StateHead,TrainHead"], *args, **options
+        )
 
     # A second guard against those probes, should a later Ray ignore the first.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -65,4 +67,4 @@ def _start_jobs_api(head, folder):
 
 
 if __name__ == "__main__":
-    keeper.keep(_start_nodes)
+    supervise(_start_nodes)

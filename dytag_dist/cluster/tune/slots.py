@@ -1,9 +1,7 @@
 """How many jobs run at once, and what each of their workers reserves."""
 
 import math
-import os
-from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import ray
 
@@ -11,12 +9,12 @@ from dytag_dist.cluster.embedded import is_embedded
 from dytag_dist.cluster.resources import (
     WorkerShape,
     check_capacity,
-    live_nodes,
     may_grow,
+    node_resources,
     room_for_workers,
     worker_shape,
 )
-from dytag_dist.config.cluster import MACHINE_WORKERS_VARIABLE, ClusterConfig
+from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.errors import ConfigError
 
 SLOTS_TO_GROW_TO = 4  # on an autoscaling cluster, unless the user sets a limit
@@ -39,15 +37,8 @@ def plan_slots(
     room = _room(config, shape.resources)
     if may_grow(config):
         room = slots if parallel or (gpus and shape.gpus) else max(room, SLOTS_TO_GROW_TO)
-    return max(1, min(slots, room)), shape
-
-
-def sharing_the_machine(job: Callable[[Any], Any], shape: WorkerShape, workers: int, control: Any) -> Any:
-    """Runs `job` with its share of its machine's memory, when the jobs at once have so many `workers`."""
-    here = ray.get_runtime_context().get_node_id()
-    node = [node["Resources"] for node in live_nodes() if node["NodeID"] == here]
-    os.environ[MACHINE_WORKERS_VARIABLE] = str(min(workers, room_for_workers(node, shape.resources, "pack")))
-    return job(control)
+    slots = max(1, min(slots, room))
+    return slots, replace(shape, parallel_workers=slots * config.workers if slots > 1 else 0)
 
 
 def _share_the_cores(
@@ -65,7 +56,7 @@ def _share_the_cores(
 
 def _room(config: ClusterConfig, needs: dict[str, float]) -> int:
     """Jobs that an idle cluster could hold."""
-    nodes = [node["Resources"] for node in live_nodes()]
+    nodes = node_resources()
     if config.placement == "strict_pack":
         return sum(room_for_workers([node], needs, "pack") // config.workers for node in nodes)
     return room_for_workers(nodes, needs, "pack") // config.workers

@@ -68,6 +68,10 @@ class Comparison:
         self._trackers[key].enter_context(tracked_run(run.config, run.folder))
         return key, partial(measured_job, run.config, self._held)
 
+    def settings_of(self, key: int) -> dict[str, Any]:
+        cell = self.plan.waiting[key].cells[0]
+        return {"variant": cell.row.label, "dataset": cell.dataset, "seed": cell.seed}
+
     def heard(self, key: int, message: dict[str, Any]) -> bool:
         return True
 

@@ -85,6 +85,9 @@ class Study:
                 return number, partial(train_job, config, lease=self._held, measure=False)
         return None
 
+    def settings_of(self, key: int) -> dict[str, Any]:
+        return self._trial(key).params
+
     def heard(self, key: int, message: dict[str, Any]) -> bool:
         return message["kind"] != "validation" or self._validated(key, message)
 
