@@ -6,6 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from dytag_dist.api.training import evaluate
 from dytag_dist.config import Config, with_changes
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError, DataError
 from dytag_dist.runs.resolving import resolve
 from dytag_dist.runs.run_folder import RunFolder
@@ -157,7 +158,7 @@ def test_a_metric_without_events_is_an_error(tmp_path):
 
 
 def events_by_epoch(config):
-    epochs = open_workspace(config).epochs()
+    epochs = open_workspace(config).epochs(WorkerGroup.join("cpu").rank)
     return [
         [event for batch in epochs.batches(epoch, 0) for event in batch.events.tolist()] for epoch in (0, 1)
     ]
