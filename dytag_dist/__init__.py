@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from dytag_dist.api.tuning import tune as tune
     from dytag_dist.config import Config as Config
     from dytag_dist.data.generator.writing import generate as generate
-    from dytag_dist.data.importing.options import Spelling as Spelling
     from dytag_dist.errors import DytagError as DytagError
     from dytag_dist.experiments.tuning.folder import StudyFolder as StudyFolder
+    from dytag_dist.ingest.options import Spelling as Spelling
     from dytag_dist.text.dataset_encoder import node_text_encoder as node_text_encoder
 
 _MODULES = {
@@ -37,7 +37,7 @@ _MODULES = {
     "tune": "api.tuning",
     "Config": "config",
     "generate": "data.generator.writing",
-    "Spelling": "data.importing.options",
+    "Spelling": "ingest.options",
     "DytagError": "errors",
     "StudyFolder": "experiments.tuning.folder",
     "node_text_encoder": "text.dataset_encoder",

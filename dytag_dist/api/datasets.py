@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from dytag_dist.data.dataset import Dataset
-from dytag_dist.data.importing.options import EventColumns, ImportRequest, NodeFile, Source, Spelling
 from dytag_dist.errors import DataError
+from dytag_dist.ingest.options import EventColumns, ImportRequest, NodeFile, Source, Spelling
 
 if TYPE_CHECKING:
-    from dytag_dist.data.importing.job import ImportResult
+    from dytag_dist.ingest.importer import ImportResult
 
 Names = str | Sequence[str]
 
@@ -78,7 +78,7 @@ def import_dataset(
         DataError: The input is malformed or ambiguous. Nothing has changed.
         StorageError: A path cannot be read or written. Nothing has changed.
     """
-    from dytag_dist.data.importing.job import run_import
+    from dytag_dist.ingest.importer import run_import
 
     request = ImportRequest(
         source,

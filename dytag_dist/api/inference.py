@@ -14,13 +14,13 @@ from dytag_dist.api import training
 from dytag_dist.api.encoding import encode_missing
 from dytag_dist.config import Config
 from dytag_dist.data.dataset import Dataset
-from dytag_dist.data.importing.options import Source, Spelling
 from dytag_dist.data.manifest import DESTINATION_SIDE
 from dytag_dist.errors import ConfigError, DataError, RunError
 from dytag_dist.inference.answers import DistinctQueries, embeddings
 from dytag_dist.inference.output import IdStyle, OutputFile
 from dytag_dist.inference.trained import Trained
 from dytag_dist.inference.worker import Answers, RecommendOptions, embed_job, predict_job, recommend_job
+from dytag_dist.ingest.options import Source, Spelling
 from dytag_dist.models.registry import model_class
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.tasks.registry import TASKS
@@ -28,7 +28,7 @@ from dytag_dist.tasks.registry import TASKS
 if TYPE_CHECKING:
     import pandas as pd
 
-    from dytag_dist.data.importing.queries import Queries
+    from dytag_dist.ingest.queries import QueryTable
 
 logger = logging.getLogger(__name__)
 
@@ -191,8 +191,8 @@ def _node_ids(dataset: Dataset, *, only_destinations: bool) -> Iterator[pa.Chunk
         yield nodes["id"].filter(nodes["side"].to_numpy() == DESTINATION_SIDE) if is_one_side else nodes["id"]
 
 
-def _read(source: Source, trained: Trained, **options: Any) -> "Queries":
-    from dytag_dist.data.importing.queries import read_queries
+def _read(source: Source, trained: Trained, **options: Any) -> "QueryTable":
+    from dytag_dist.ingest.queries import read_queries
 
     return read_queries(source, trained.history.dataset, **options)
 

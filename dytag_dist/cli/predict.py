@@ -7,7 +7,7 @@ from typing import Any
 import dytag_dist
 from dytag_dist.cli.importing import add_spelling_arguments
 from dytag_dist.config import parse_overrides
-from dytag_dist.data.importing.options import Spelling
+from dytag_dist.ingest.options import Spelling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,17 +13,17 @@ from dytag_dist.inference.unseen import number_nodes
 from dytag_dist.inference.worker import Answers, QueryRows
 
 if TYPE_CHECKING:
-    from dytag_dist.data.importing.queries import Queries
+    from dytag_dist.ingest.queries import QueryTable
 
 
 @dataclass(frozen=True)
 class DistinctQueries:
-    queries: "Queries"
+    queries: "QueryTable"
     rows: QueryRows  # the distinct queries, in time order
     slots: np.ndarray  # for each query, its row
 
     @classmethod
-    def of(cls, queries: "Queries", trained: Trained) -> Self:
+    def of(cls, queries: "QueryTable", trained: Trained) -> Self:
         ends = [queries.src, queries.dst] if queries.dst else [queries.src]
         width, device = trained.checkpoint.shape.node_width, trained.config.cluster.local_device
         numbers, unseen = number_nodes(ends, trained.history, width, device)

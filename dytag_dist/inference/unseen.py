@@ -20,7 +20,7 @@ from dytag_dist.store.features import FeatureTable
 from dytag_dist.text.dataset_encoder import node_text_encoder
 
 if TYPE_CHECKING:
-    from dytag_dist.data.importing.queries import QueryNodes
+    from dytag_dist.ingest.queries import QueryNodes
 
 logger = logging.getLogger(__name__)
 

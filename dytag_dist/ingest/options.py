@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -12,10 +12,14 @@ if TYPE_CHECKING:
 Source: TypeAlias = "str | Path | pd.DataFrame | pa.Table"
 
 MAX_ROW_BYTES = 16 << 20
+ROW_LIMIT = f"over the limit of {MAX_ROW_BYTES >> 20} MiB"
 MAX_COLUMNS = 10_000
 MAX_NESTING = 64
 MAX_CLASSES = 100_000
 MAX_TITLE_LINES = 100
+
+NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+NO_VALUE = ("NA", "N/A", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "None")  # among times or numbers
 
 # A column that the user does not name is looked for under these names.
 USUAL_NAMES = {
@@ -37,6 +41,16 @@ class Spelling:
     decimal: Literal[".", ","] | None = None
     time_format: str | None = None  # a strptime pattern, "excel" or "number"
     day_first: bool | None = None
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says comes first, then what a file itself shows, then how earlier files were written."""
+
+    given: Spelling
+    earlier: Spelling
+    unrecorded: bool  # an import by release 0.1.0 may have had options that `earlier` lacks
+    record: dict[str, Any]  # the options to remember; a reader adds those that its file shows
 
 
 @dataclass(frozen=True)

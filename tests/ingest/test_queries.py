@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
-from dytag_dist.data.importing.queries import read_queries
 from dytag_dist.errors import DataError
+from dytag_dist.ingest.queries import read_queries
 
 DAY = 86_400 * 10**6
 

@@ -15,9 +15,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dytag_dist.data.importing import spool
-from dytag_dist.data.importing.options import MAX_ROW_BYTES
 from dytag_dist.errors import DataError
+from dytag_dist.ingest import output
+from dytag_dist.ingest.options import MAX_ROW_BYTES
 from tests.support.importing import Importer, column, events
 
 NAMES = ["src", "dst", "time", "text", "label"]
@@ -151,6 +151,7 @@ def test_a_data_frame_with_pandas_own_types(load):
             "src": [7.0, None, 8.0],
             "dst": [10**20, "x", "y"],
             "label": pd.Categorical([True, True, False]),
+            "unused": [1j, "\ud800", object()],
             "text": [float("nan"), "a", "b"],
         },
         index=pd.DatetimeIndex(["1970-01-01 01:00:01"] * 3, tz="Europe/Paris", name="time"),
@@ -269,6 +270,6 @@ def test_random_streams_round_trip_through_every_format(tmp_path_factory, rows, 
 
 
 def test_texts_keep_their_events_across_batches_and_buckets(load, monkeypatch):
-    monkeypatch.setattr(spool, "BUCKET_BYTES", 100_000)
+    monkeypatch.setattr(output, "BUCKET_BYTES", 100_000)
     rows = [(f"u{n % 97}", f"i{n % 89}", n * 7919 % 5003, f"t{n % 35_000}", "a") for n in range(40_000)]
     assert events(load(as_csv(rows), **OPTIONS)) == sorted(rows, key=lambda row: row[2])

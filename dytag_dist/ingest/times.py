@@ -1,0 +1,166 @@
+"""A staged time column to numbers on one scale, without loss."""
+
+import re
+
+import numpy as np
+
+from dytag_dist.data.manifest import Manifest, TimeFormat
+from dytag_dist.ingest.dates import fits_some_row, read_dates
+from dytag_dist.ingest.options import NUMBER, Spelling
+from dytag_dist.ingest.staging import Staged
+
+_EARLIEST_EPOCH = 10**8  # 1973, in seconds; smaller times are taken for counters
+# For an epoch time of 1985 to 2096, the steps in a second.
+_STEPS = """CASE WHEN time BETWEEN 5e8 AND 4e9 THEN 1 WHEN time BETWEEN 5e11 AND 4e12 THEN 1e3
+    WHEN time BETWEEN 5e14 AND 4e15 THEN 1e6 WHEN time BETWEEN 5e17 AND 4e18 THEN 1e9 END"""
+_EXCEL_DAYS = "BETWEEN 18264 AND 55153"  # 1950 to 2050
+_YEAR = 365.25 * 86_400
+_ENOUGH_TIMES = 20  # to tell what is usual
+
+_COMPACT_DATE = r"(19\d\d|20\d\d|9999)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3])[0-5]\d[0-5]\d)?"
+_IS_NUMBER = f"regexp_full_match(time, '{NUMBER}')"
+_IS_WHOLE = r"regexp_full_match(time, '[-+]?\d+(\.0*)?')"
+
+
+def read_times(
+    staged: Staged, spelling: Spelling, base: Manifest | None, round_up: bool = False
+) -> TimeFormat:
+    """Makes the table `times(row, time)`, on the dataset's scale if there is one.
+
+    A time finer than that scale is an error, or with `round_up` becomes the next step of the scale, which
+    has the same events before it.
+    """
+    known = base.time if base else None
+    pattern = spelling.time_format or (known.pattern if known else None)
+    if not _holds_dates(staged, spelling, known):
+        numbers = _from_numbers(staged, known, round_up)
+        if base:
+            _refuse_other_unit(staged, base)
+        elif not spelling.time_format:
+            _refuse_unclear_units(staged)
+        return numbers
+    # The dataset's pattern is only a first guess for a later file.
+    used = pattern if pattern and (fits_some_row(staged, pattern) or spelling.time_format) else None
+    if not used:
+        staged.refuse(
+            "time",
+            f"{_IS_NUMBER} AND NOT regexp_full_match(time, '{_COMPACT_DATE}')",
+            f"{{}} is a number, where the {'dataset has' if known else 'other rows have'} dates; "
+            "write it as a date or, if it counts days as Excel does, pass --time-format excel",
+        )
+    day_first = read_dates(staged, used, spelling.day_first, known.day_first if known else None)
+    is_fine = staged.db.value("SELECT bool_or(nanos > 0) FROM instants")
+    unit = known.unit if known else "ns" if is_fine else "us"
+    if unit == "ns":
+        problem = "{} is outside the years 1678 to 2261, which is all that nanoseconds can count"
+        staged.refuse("time", "abs(micros) > 9.22e15", problem, rows="instants")
+    elif not round_up:
+        problem = "{} is finer than the dataset's microseconds; round it, or import everything at once"
+        staged.refuse("time", "nanos > 0", problem, rows="instants")
+    value = "micros * 1000 + nanos" if unit == "ns" else "micros + sign(nanos)"
+    staged.db.run(f"CREATE TABLE times AS SELECT row, {value} AS time FROM instants; DROP TABLE instants")
+    return TimeFormat(unit=unit, day_first=day_first, pattern=pattern)
+
+
+def _refuse_other_unit(staged: Staged, base: Manifest) -> None:
+    """Epoch milliseconds beside a dataset in epoch seconds would pass for the far future."""
+    if base.first_time < _EARLIEST_EPOCH:
+        return
+    near = f"BETWEEN {base.first_time / 2} AND {base.last_time * 2}"
+    scaled = " OR ".join(f"time * 1e{power} {near}" for power in (-9, -6, -3, 3, 6, 9))
+    problem = f"{{}} is in another unit than the dataset's {base.time.show(base.last_time)}; convert it"
+    staged.refuse("time", f"NOT time {near} AND ({scaled})", problem, rows="times")
+
+
+def _refuse_unclear_units(staged: Staged) -> None:
+    """Rows in epoch milliseconds would sort after those in seconds, and Excel's dates pass for counters."""
+    are_epochs, first, are_days = staged.db.run(f"""SELECT count({_STEPS}) = count(*), arg_min({_STEPS}, row),
+        bool_and(time {_EXCEL_DAYS}) FROM times""")
+    advice = "or, if the column is a counter, pass --time-format number"
+    if are_epochs:
+        problem = f"{{}} is an epoch time in another unit than the first row's; convert it {advice}"
+        staged.refuse("time", f"{_STEPS} <> {first}", problem, rows="times")
+    if are_days:
+        staged.refuse("time", "true", f"{{}} may be a date of Excel's; pass --time-format excel {advice}")
+
+
+def _holds_dates(staged: Staged, spelling: Spelling, known: TimeFormat | None) -> bool:
+    if known:
+        return known.unit is not None
+    if spelling.time_format:
+        return spelling.time_format != "number"
+    rows = staged.count()
+    # The majority decides, so that the message points at the odd row.
+    if 2 * staged.count(rf"{_IS_NUMBER} OR regexp_full_match(time, '-?[\d.]*(,\d+)+(\.\d+)?')") < rows:
+        return True
+    return staged.count(f"regexp_full_match(time, '{_COMPACT_DATE}')") == rows
+
+
+def _from_numbers(staged: Staged, known: TimeFormat | None, round_up: bool) -> TimeFormat:
+    known_or_plain = known or TimeFormat()
+    if known_or_plain == TimeFormat() and not staged.count(f"NOT {_IS_WHOLE}"):
+        return _as_integers(staged, "split_part(time, '.', 1)")
+    staged.refuse(
+        "time",
+        f"NOT {_IS_NUMBER} OR NOT coalesce(isfinite(TRY_CAST(time AS DOUBLE)), false)",
+        f"{{}} is not a plain number, as the {'dataset' if known else 'column'}'s other times are; mend it "
+        "(for 1,234 or 1,5 pass --decimal . or --decimal ,)",
+    )
+    staged.refuse(
+        "time",
+        r"regexp_full_match(time, '\d(\.\d{1,5})?E\+(09|1\d)')",
+        "{} has been rounded by a spreadsheet; export the column again, with all its digits",
+    )
+    has_fractions = staged.count("time::DOUBLE <> floor(time::DOUBLE)")
+    if known_or_plain.dtype == "int64" and (known_or_plain.decimals or round_up or not has_fractions):
+        return _as_decimals(staged, known_or_plain.decimals, round_up)
+    # Floats in their shortest or 17-digit form are what they say; only longer decimals can merge.
+    merged = None
+    if staged.count("strlen(time) > 16"):
+        merged = staged.db.value(f"""SELECT min(row) FROM (SELECT max(row) AS row FROM {staged.name}
+            GROUP BY time::DOUBLE HAVING count(DISTINCT TRY_CAST(time AS DECIMAL(38, 9))) > 1)""")
+    if merged is not None and not known:
+        return _as_decimals(staged, 9, round_up)
+    if merged is not None and not round_up:
+        staged.refuse("time", f"row = {merged}", "{} is finer than the dataset's times; round it")
+    staged.db.run(f"CREATE TABLE times AS SELECT row, time::DOUBLE AS time FROM {staged.name}")
+    return TimeFormat(dtype="float64")
+
+
+def _as_decimals(staged: Staged, decimals: int, round_up: bool) -> TimeFormat:
+    scaled = f"TRY(time::DECIMAL(38, 12) * {10**decimals})"
+    if not round_up:
+        staged.refuse("time", f"{scaled} <> ceil({scaled})", "{} has more decimals than can be kept")
+    return _as_integers(staged, f"ceil({scaled})", decimals)
+
+
+def _as_integers(staged: Staged, value: str, decimals: int = 0) -> TimeFormat:
+    staged.db.run(f"CREATE TABLE times AS SELECT row, TRY_CAST({value} AS BIGINT) AS time FROM {staged.name}")
+    staged.refuse("time", "time IS NULL", "{} does not fit 64 bits", rows="times")
+    return TimeFormat(decimals=decimals)
+
+
+def refuse_stray_times(events: Staged, scale: TimeFormat, base: Manifest | None, is_counter: bool) -> None:
+    """A placeholder such as 9999-12-31 is among the few at either end, beyond a wide gap."""
+    end = f"UNION SELECT {base.last_time!r}::DOUBLE" if base else ""
+    distinct = events.db.table(f"SELECT DISTINCT time::DOUBLE AS time FROM times {end} ORDER BY time")
+    times = distinct["time"].to_numpy()
+    outer = max(3, len(times) // 100)
+    middle = (len(times) - 1) // 2
+    low, high = min(outer, middle), max(len(times) - 1 - outer, middle)
+    steps = f"SELECT {_STEPS} FROM (SELECT {times[middle]}::DOUBLE AS time)"
+    second = {"us": 1e6, "ns": 1e9}[scale.unit] if scale.unit else not is_counter and events.db.value(steps)
+    has_enough = len(times) + (base.timestamps if base else 0) >= _ENOUGH_TIMES
+    gaps, start = np.diff(times), base.first_time if base else times[low]
+    if second:
+        widest = max((10 if has_enough else 50) * _YEAR * second, 20 * gaps[low:high].max(initial=0))
+    # A counter has no unit, so only the span of its other times says what is far.
+    elif re.fullmatch(r"9{4,}", f"{times[-1]:.0f}") and len(times) > 1 and times[-2] > start:
+        widest = 10 * (times[-2] - start)
+    else:
+        widest = 1000 * (times[high] - start) if has_enough and times[high] > start else np.inf
+    wide = np.flatnonzero(gaps > widest)
+    first, last = max(wide[wide < low] + 1, default=0), min(wide[wide >= high], default=-1)
+    is_stray = f"time::DOUBLE NOT BETWEEN '{times[first]}'::DOUBLE AND '{times[last]}'::DOUBLE"
+    advice = "mend or remove a placeholder or, if the time is real, pass --keep-stray-times"
+    events.refuse("time", is_stray, f"{{}} is far from the other times; {advice}", rows="times")
