@@ -9,8 +9,10 @@ from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.models.registry import model_class
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
+from dytag_dist.tasks.registry import TASKS
 
 INHERITED = ("data", "model", "split", "protocol")
+OWN_ENCODER = "encoder"  # its folder, in that of the classifier
 
 
 def finished_encoder(url: str) -> Config:
@@ -36,15 +38,20 @@ def inherit(config: Config, encoder: Config) -> Config:
     )
 
 
+def encoder_epochs(config: Config) -> int | None:
+    """None unless the run trains an encoder of its own."""
+    has_own = TASKS[config.task.name].has_frozen_encoder and not config.task.encoder_run
+    return (config.task.encoder_epochs or config.train.epochs) if has_own else None
+
+
 def own_encoder(config: Config) -> Config:
     """The run that a resolved config trains first, where it names none."""
-    task = config.task
     plain = config.model_copy(update={"task": TaskConfig(), "eval": EvalConfig()})
     changes = {
-        "train.epochs": task.encoder_epochs or config.train.epochs,
-        "train.lr": task.encoder_lr or model_class(config.model.name).learning_rate,
+        "train.epochs": encoder_epochs(config),
+        "train.lr": config.task.encoder_lr or model_class(config.model.name).learning_rate,
         "eval": config.eval.model_dump() | {"metric": "transductive.ap"},
-        "run.dir": f"{config.run.dir}/encoder",
+        "run.dir": f"{config.run.dir}/{OWN_ENCODER}",
     }
     return with_changes(plain, changes)
 

@@ -11,7 +11,7 @@ from dytag_dist.data.inputs import SCALER_SHARE, scaler_rows
 from dytag_dist.data.loading import OpenData, open_data
 from dytag_dist.errors import ConfigError
 from dytag_dist.models.registry import model_class, model_settings
-from dytag_dist.runs.encoder_run import INHERITED, finished_encoder, inherit
+from dytag_dist.runs.encoder_run import INHERITED, OWN_ENCODER, encoder_epochs, finished_encoder, inherit
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.runs.stored import PLACE_KEYS, StoredRun, differences, with_stored_choices
 from dytag_dist.runs.warm_start import with_origin
@@ -54,6 +54,10 @@ def resolve(config: Config) -> ResolvedRun:
     folder = RunFolder(config.run.dir or _default_folder(config))
     if stored := stored if config.run.dir else StoredRun.read(folder):
         config = with_stored_choices(config, stored.config)
+    elif encoder_epochs(config) and (encoder := StoredRun.read(RunFolder(folder.location / OWN_ENCODER))):
+        config = with_stored_choices(
+            config, encoder.config
+        )  # stopped before its classifier's first checkpoint
     data = open_data(config.data)
     withheld, shuffle = config.split.withheld_nodes, config.train.shuffle
     config = with_changes(
@@ -87,6 +91,8 @@ def for_evaluation(run: RunFolder, changes: Mapping[str, Any]) -> Config:
     data = open_data(config.data)
     config = with_changes(config, {"data": data.config.model_dump(), "eval.metric": _metric(config)})
     TASKS[config.task.name].check(config, data.dataset.manifest)
+    if not run.metrics_file.exists():
+        logger.warning("%s is unfinished, so its best weights may yet change", run.location)
     return config
 
 

@@ -10,6 +10,7 @@ from dytag_dist.config.base import dotted, matches
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import RunError
 from dytag_dist.runs.checkpoints import Checkpoint, Checkpoints
+from dytag_dist.runs.encoder_run import encoder_epochs
 from dytag_dist.runs.progress import Progress
 from dytag_dist.runs.run_folder import RunFolder
 
@@ -43,7 +44,11 @@ class StoredRun:
 
     def result_for(self, config: Config, dataset: Dataset) -> dict[str, Any] | None:
         """The metrics, if a resolved config asks for no more. Refuses one that describes another run."""
-        if changed := differences(self.config, config, _RESUME_KEYS):
+        old, new = (
+            with_changes(each, {"task.encoder_epochs": encoder_epochs(each)})
+            for each in (self.config, config)
+        )
+        if changed := differences(old, new, _RESUME_KEYS):
             raise self._refusal(f"holds a run with other settings ({', '.join(changed)})")
         then, now = self.config.train, config.train
         if then.schedule != "constant" and (then.epochs, then.max_steps) != (now.epochs, now.max_steps):
@@ -102,6 +107,8 @@ def with_stored_choices(config: Config, stored: Config, keys: str = "*") -> Conf
     given, then = (dict(dotted(each.model_dump())) for each in (config, stored))
     kept: dict[str, Any] = {"data.version": stored.data.version}
     kept |= {key: value for key, value in _EARLIER_DEFAULTS.items() if then[key] == value}
+    if (epochs := encoder_epochs(stored)) and epochs < (encoder_epochs(config) or 0):
+        kept["task.encoder_epochs"] = epochs  # further epochs are the classifier's alone
     left_open = [key for key in kept if given[key] is None and matches(key, [keys])]
     return with_changes(config, {key: kept[key] for key in left_open})
 

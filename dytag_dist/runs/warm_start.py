@@ -1,12 +1,15 @@
 """`train.init_from`: a new run that begins with another run's best weights, and keeps its time scale."""
 
+import math
+
 from torch import nn
 
 from dytag_dist.config import Config, with_changes
+from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.loading import open_data
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.models.base import ModelShape
-from dytag_dist.runs.checkpoints import best_checkpoint
+from dytag_dist.runs.checkpoints import Checkpoint, best_checkpoint
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
 from dytag_dist.tasks.registry import TASKS
@@ -19,10 +22,10 @@ def with_origin(config: Config, begun: Config | None) -> Config:
     """
     url = Location(str(config.train.init_from)).url
     if begun and begun.train.init_from == url:
-        origin, scale = begun, begun.train.time_scale
+        origin, checkpoint, scale = begun, None, begun.train.time_scale
     else:
-        origin, time = RunFolder(url).config(), best_checkpoint(RunFolder(url)).shape.time
-        scale = (time.unit, time.span)
+        origin, checkpoint = RunFolder(url).config(), best_checkpoint(RunFolder(url))
+        scale = (checkpoint.shape.time.unit, checkpoint.shape.time.span)
     inherited = {
         "data": origin.data.model_dump(exclude={"version"}),
         "task.name": origin.task.name,
@@ -45,7 +48,24 @@ def with_origin(config: Config, begun: Config | None) -> Config:
             raise ConfigError(
                 f"train.init_from names a run with {key}={theirs}, whose weights do not suit {ours}"
             )
+    if checkpoint and config.eval.enabled:
+        _require_held_out(config, origin, checkpoint)
     return with_changes(config, {"train.init_from": url})
+
+
+def _require_held_out(config: Config, origin: Config, checkpoint: Checkpoint) -> None:
+    """On the origin's own dataset, validation must not begin among the events that it trained on."""
+    path, version = config.data.path, origin.data.version or 1
+    events = Dataset.open(path, config.data.version).manifest.events
+    trained = origin.split.train * checkpoint.manifest["counts"]["events"]
+    if config.split.train * events >= trained or version > Dataset.open(path).manifest.version:
+        return
+    if Dataset.open(path, version).manifest.fingerprint == checkpoint.manifest["fingerprint"]:
+        raise ConfigError(
+            f"train.init_from names a run that trained on events which split.train={config.split.train:g} "
+            f"would now measure on; set it to {math.ceil(1000 * trained / events) / 1000:g} or more, "
+            "or set eval.enabled=false"
+        )
 
 
 def load_origin(model: nn.Module, shape: ModelShape, url: str) -> None:

@@ -10,7 +10,7 @@ from dytag_dist.data.loading import load_graph, open_data
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.run_folder import RunFolder
-from tests.support.inference import best_weights, events_frame, short_run
+from tests.support.inference import best_weights, events_frame, import_events, short_run
 
 BARELY = {"train.max_steps": 1, "train.lr": 1e-9, "train.seed": 5, "eval.enabled": False}
 
@@ -42,6 +42,17 @@ def test_a_run_starts_from_anothers_weights_and_time_scale_and_then_stands_alone
     shutil.rmtree(first.path)
     resumed = dytag.train(settings, {"train.max_steps": 2})
     assert resumed.metrics["resumed_from_step"] == 1 and resumed.evaluate()["test"]
+
+
+def test_a_run_is_not_measured_on_what_its_origin_trained_on(dataset, tmp_path):
+    late = {"split.train": 0.8, "split.validation": 0.9}
+    first = short_run(dataset, tmp_path / "first", "jodie", late)
+    settings = {"train.init_from": first.path, "train.max_steps": 1, "run.dir": str(tmp_path / "second")}
+    with pytest.raises(ConfigError, match=r"split\.train=0\.7 would now measure on; set it to 0\.8 or"):
+        dytag.train(settings)
+    assert "test" in dytag.train(settings, late).metrics
+    other = import_events(events_frame(seed=1), tmp_path / "other")
+    assert "test" in dytag.train(settings, {"data.path": other, "run.dir": str(tmp_path / "third")}).metrics
 
 
 def test_weights_that_do_not_fit_are_refused(run_of, tmp_path):

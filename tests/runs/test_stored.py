@@ -8,6 +8,7 @@ import pytest
 import dytag_dist as dytag
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import RunError
+from dytag_dist.runs.encoder_run import own_encoder
 from tests.support.comparisons import comparison_config
 from tests.support.inference import events_frame, import_events
 from tests.support.runs import tiny_config, train_until_stopped
@@ -52,6 +53,34 @@ def test_patience_cannot_go_below_a_wait_that_the_run_sat_out(config):
     stuck = {"train.lr": 1e-30, "train.epochs": 9}
     assert dytag.train(config, stuck).metrics["best_step"] < 9
     assert_refused(dytag.train, config, stuck | {"train.patience": 2}, r"past train\.patience=2; set it to 3")
+
+
+def test_more_epochs_for_a_classifier_do_not_relabel_its_encoder(config):
+    nodes = {"task.name": "node_classification", "eval.metric": "auc", "train.epochs": 1}
+    config = dytag.make_config(config, nodes)
+    steps = dytag.train(config).metrics["steps"]
+    for epochs in (2, 2, 3):
+        run = dytag.train(config, {"train.epochs": epochs})
+        assert (run.metrics["steps"], run.config.task.encoder_epochs) == (epochs * steps, 1)
+    assert_refused(dytag.train, config, {"task.encoder_epochs": 3}, "encoder_epochs was 1, now 3")
+
+
+def test_a_run_stopped_after_its_encoder_keeps_that_ones_precision_and_data(dataset, tmp_path):
+    nodes = {"task.name": "node_classification", "train.max_steps": 1, "train.precision": "auto"}
+    config = tiny_config(dataset, tmp_path / "run", "moment_pair", nodes)
+    dytag.train(own_encoder(config))
+    dytag.import_dataset(events_frame(40, since=1000), dataset, append=True)
+    run = dytag.train(config, {"train.precision": None, "data.version": None})
+    assert (run.config.train.precision, run.config.data.version) == ("auto", 1)
+
+
+def test_answers_from_an_unfinished_run_say_so(config, caplog):
+    train_until_stopped(dytag.make_config(config, {"data.version": 1}), 10)
+    dytag.load_run(config.run.dir).predict(events_frame(8))
+    assert "is unfinished" in caplog.text
+    caplog.clear()
+    dytag.train(config).predict(events_frame(8))
+    assert "is unfinished" not in caplog.text
 
 
 def test_one_rows_precision_is_not_taken_for_anothers(dataset, tmp_path):
