@@ -67,6 +67,7 @@ class LoadedModel:
         keep_freed_memory()
         config, shape, cache = trained.config, trained.checkpoint.shape, MachineCache(trained.config.cache)
         graph = load_graph(trained.history, cache)
+        trained.checkpoint.require_vectors(trained.history.dataset)  # which may have been made just now
         if graph.widths != (then := (shape.node_width, shape.event_width)):
             raise RunError(
                 f"{trained.history.dataset} gives nodes and events inputs of widths {graph.widths}, "

@@ -11,6 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from dytag_dist.data.dataset import Dataset
+from dytag_dist.data.vectors import EncoderRecord, TextVectors
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import RunError
 from dytag_dist.graph.timescale import TimeScale
@@ -77,6 +78,17 @@ class Checkpoint:
                 f"{dataset} is not the data that this run trained on "
                 f"({'; '.join(changed)}); restore it, or choose another run.dir"
             )
+        self.require_vectors(dataset)
+
+    def require_vectors(self, dataset: Dataset) -> None:
+        if record := self.manifest.get("text_encoder"):
+            own = EncoderRecord(**record)
+            vectors = TextVectors(dataset, own.settings)
+            if (vectors.encoder() or own).revision != own.revision:
+                raise RunError(
+                    f"{own.settings.name} has changed since this run trained on its vectors; "
+                    f"restore it and delete {vectors.location}, or train again in another run.dir"
+                )
 
     def _tensors(self, file: File) -> dict[str, Tensor]:
         content = _content(self.root, file)

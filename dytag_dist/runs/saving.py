@@ -4,8 +4,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from dytag_dist.data.loading import open_data
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import DytagError, Preempted
 from dytag_dist.runs.checkpoints import Checkpoint, Checkpoints, File, folder_name
@@ -28,6 +30,9 @@ class CheckpointWriter:
         self._last_save: list[Future[None]] = []
         self._record_files: list[File] = []  # this worker's, since memory was last reset
         self._records_saved = 0  # up to this event
+        data = problem.config.data  # an encoder in a folder can be saved over, and the text encoded again
+        vectors = open_data(data).text_vectors if Path(data.encoder or "").is_absolute() else None
+        self._text_encoder = vectors and vectors.encoder()
 
     def __enter__(self) -> None:
         pass
@@ -65,6 +70,7 @@ class CheckpointWriter:
         about = {
             "fingerprint": problem.graph.fingerprint,
             "counts": {"events": problem.graph.events, "nodes": problem.graph.nodes},
+            "text_encoder": self._text_encoder and self._text_encoder.model_dump(),
             "shape": asdict(problem.shape),
             "progress": asdict(progress),
         }

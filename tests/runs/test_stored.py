@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 import dytag_dist as dytag
@@ -10,6 +11,7 @@ from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import RunError
 from dytag_dist.runs.encoder_run import own_encoder
 from tests.support.comparisons import comparison_config
+from tests.support.encoders import save_tiny_encoder, write_text_dataset
 from tests.support.inference import events_frame, import_events
 from tests.support.runs import tiny_config, train_until_stopped
 from tests.support.studies import SerialPool, study_config
@@ -117,6 +119,22 @@ def test_results_outlive_their_checkpoints(fault, config, tmp_path):
     assert_refused(dytag.train, config, {}, "other data|not the data")
     (tmp_path / "run" / "config.yaml").unlink()
     assert_refused(dytag.train, config, {}, "config.yaml is missing from a finished run")
+
+
+def test_a_run_never_reads_the_vectors_of_a_retrained_encoder(tmp_path):
+    dataset, encoder = tmp_path / "data", save_tiny_encoder(tmp_path / "tiny")
+    write_text_dataset(dataset, [f"text {number}" for number in range(40)])
+    config = tiny_config(dataset, tmp_path / "run", changes={"data.encoder": encoder, "train.epochs": 1})
+    run, queries = dytag.train(config), pa.table({"src": ["a"], "dst": ["b"], "time": [50]})
+    scores = run.predict(queries)
+    shutil.rmtree(dataset / "encodings")
+    save_tiny_encoder(encoder, seed=1)
+    for use in (lambda: run.predict(queries), run.evaluate, lambda: dytag.train(config, {"train.epochs": 2})):
+        with pytest.raises(RunError, match="tiny has changed since this run trained"):
+            use()
+    shutil.rmtree(dataset / "encodings")
+    save_tiny_encoder(encoder)
+    assert run.predict(queries).equals(scores)
 
 
 def test_finished_work_mentions_newer_data(config, dataset, tmp_path, monkeypatch, caplog):
