@@ -6,6 +6,7 @@ the arguments that are paths, for `submit`, with `parser.set_defaults(reads=[...
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import select
@@ -54,6 +55,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' names need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             return _run(list(sys.argv[1:] if argv is None else argv))

@@ -92,6 +92,13 @@ def test_no_room_for_scratch_files_is_not_blamed_on_the_input(command, tmp_path)
     assert done.stderr.startswith(f"error: no room to work in {tmp_path / 'scratch'} (TMPDIR")
 
 
+def test_a_name_that_the_terminal_cannot_show(command, tmp_path):
+    (tmp_path / "events.csv").write_bytes("src,dst,time,é\na,b,1,x\n".encode())
+    done = command("sys.stdout.reconfigure(encoding='ascii')", stdout=subprocess.PIPE)
+    assert done.returncode == 0
+    assert r"columns not used: '\xe9'" in done.stdout
+
+
 def test_a_reader_that_leaves_early_gets_no_traceback(command, tmp_path, capsys):
     reading, writing = os.pipe()
     os.close(reading)
