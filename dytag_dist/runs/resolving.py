@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dytag_dist.config import Config, with_changes
+from dytag_dist.config.base import dotted
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.inputs import SCALER_SHARE, scaler_rows
 from dytag_dist.data.loading import OpenData, open_data
@@ -87,6 +88,8 @@ def for_evaluation(run: RunFolder, changes: Mapping[str, Any]) -> Config:
     config = with_changes(here, {**changes, "run.dir": run.location.url})
     if changed := differences(stored, config, _EVALUATE_KEYS):
         raise ConfigError(f"training has fixed these settings: {', '.join(changed)}")
+    if unread := [key for key in ("eval.max_events", "eval.every_steps") if key in dict(dotted(changes))]:
+        logger.warning("no effect once training is over: %s", ", ".join(unread))
     model_settings(config.model).check(config)
     data = open_data(config.data)
     config = with_changes(config, {"data": data.config.model_dump(), "eval.metric": _metric(config)})

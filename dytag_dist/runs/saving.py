@@ -4,10 +4,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from dytag_dist.data.loading import open_data
+from dytag_dist.data.loading import OpenData
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import DytagError, Preempted
 from dytag_dist.runs.checkpoints import Checkpoint, Checkpoints, File, folder_name
@@ -21,7 +20,9 @@ from dytag_dist.tasks.problem import Problem
 class CheckpointWriter:
     """Leaving it as a context manager waits for the writes."""
 
-    def __init__(self, problem: Problem, run: RunFolder, group: WorkerGroup, subgroup: int) -> None:
+    def __init__(
+        self, problem: Problem, data: OpenData, run: RunFolder, group: WorkerGroup, subgroup: int
+    ) -> None:
         """`group` is for this writer's thread alone."""
         self.problem, self.checkpoints = problem, Checkpoints(run.checkpoints)
         self.group, self.subgroup = group, subgroup
@@ -30,9 +31,7 @@ class CheckpointWriter:
         self._last_save: list[Future[None]] = []
         self._record_files: list[File] = []  # this worker's, since memory was last reset
         self._records_saved = 0  # up to this event
-        data = problem.config.data  # an encoder in a folder can be saved over, and the text encoded again
-        vectors = open_data(data).text_vectors if Path(data.encoder or "").is_absolute() else None
-        self._text_encoder = vectors and vectors.encoder()
+        self._text_encoder = data.text_vectors and data.text_vectors.encoder()
 
     def __enter__(self) -> None:
         pass

@@ -47,7 +47,9 @@ class Trainer:
         self.epochs = workspace.epochs(self.group.rank * subgroups // self.group.size)
         self.teacher = teacher_vectors(workspace, self.epochs, coordinator)
         self.progress = resumed.progress if resumed else Progress()
-        self.saver = CheckpointWriter(workspace, run, self.group.side_channel(), self.epochs.subgroup)
+        self.saver = CheckpointWriter(
+            workspace, workspace.data, run, self.group.side_channel(), self.epochs.subgroup
+        )
         self.log = RunLog(run, self.progress, self.group, self.saver.later)
         self.memory = workspace.new_memory(self.subgroup)
         model = workspace.new_model().to(self.group.device).train()

@@ -46,9 +46,9 @@ def train_job(
     if resumed:
         workspace.require_fit(resumed)
     elif config.eval.enabled:
-        require_fair_periods(workspace.graph.time, config.split, workspace.dataset.manifest.time.show)
+        require_fair_periods(workspace.graph.time, config.split, workspace.data.dataset.manifest.time.show)
     if encoder:
-        encoder.require_data(workspace.dataset)
+        encoder.require_data(workspace.data.dataset)
     start = NodeClassifier.frozen_weights(encoder.weights()) if encoder else None
     trainer = Trainer(workspace, run, coordinator, resumed, start)
     with closing(trainer.strategy):

@@ -6,8 +6,7 @@ from typing import Any
 
 from dytag_dist.config import Config
 from dytag_dist.data.cache import MachineCache
-from dytag_dist.data.dataset import Dataset
-from dytag_dist.data.loading import load_graph, open_data
+from dytag_dist.data.loading import OpenData, load_graph, open_data
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import RunError
 from dytag_dist.runs.checkpoints import Checkpoint
@@ -29,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Workspace(Problem):
     """A problem on one worker, with its tables in place."""
 
-    dataset: Dataset
+    data: OpenData
     group: WorkerGroup
     placement: Placement
     tables: InputTables
@@ -48,11 +47,11 @@ class Workspace(Problem):
         return replace(usual, targets=self.task.targets, **changes)
 
     def require_fit(self, checkpoint: Checkpoint) -> None:
-        checkpoint.require_data(self.dataset)
+        checkpoint.require_data(self.data.dataset)
         then, now = vars(checkpoint.shape), vars(self.shape)
         if changed := [f"{key} was {then[key]}, now {now[key]}" for key in now if then[key] != now[key]]:
             raise RunError(
-                f"{self.dataset} no longer gives the inputs that this run trained on ({'; '.join(changed)})"
+                f"{self.data.dataset} no longer gives the inputs that this run trained on ({'; '.join(changed)})"
             )
 
 
@@ -69,9 +68,7 @@ def open_workspace(config: Config, group: WorkerGroup, *, training: bool = False
     homes = StateHomes(
         placement.node_state, placement.records, placement.snapshot, scratch, reserved=training
     )
-    return Workspace(
-        **vars(problem), dataset=data.dataset, group=group, placement=placement, tables=tables, homes=homes
-    )
+    return Workspace(**vars(problem), data=data, group=group, placement=placement, tables=tables, homes=homes)
 
 
 def _agree_on_placement(problem: Problem, group: WorkerGroup, training: bool) -> Placement:

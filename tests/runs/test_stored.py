@@ -161,6 +161,8 @@ def test_a_setting_that_no_model_reads_is_named(dataset, tmp_path, monkeypatch, 
     dytag.train(f"{run.path}/config.yaml")
     dytag.compare(comparison_config(dataset, tmp_path / "grid", {"compare.seeds": 1}))
     assert "no effect" not in caplog.text
+    run.evaluate({"eval.max_events": 5})
+    assert "no effect once training is over: eval.max_events" in caplog.text
     for command, changes in (
         (dytag.train, {"model.neighbors": 3}),
         (dytag.tune, {"tune.space.model.neighbors": [10]}),

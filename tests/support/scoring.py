@@ -5,6 +5,7 @@ import torch
 from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.training.evaluator import Evaluator
+from tests.support.runs import open_workspace
 
 
 def evaluator(workspace):
@@ -21,3 +22,12 @@ def true_pair_logits(workspace, events=None):
     loader = workspace.loader(lambda ids: workspace.stream.dst[ids, None])
     outputs = evaluator(workspace).outputs(loader, events, workspace.new_memory(), "test")
     return torch.cat([output.logits[:, 0] for _, output in outputs])
+
+
+def validation(workspace):
+    return evaluator(workspace).measure("validation", evaluator(workspace).replay())
+
+
+def validation_of(config):
+    """Here, so that workers never import scikit-learn."""
+    return validation(open_workspace(config))

@@ -10,9 +10,8 @@ from dytag_dist.graph.batches import EventBatch, as_tensor
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.tasks.ranking import standings
 from tests.support.runs import figures, open_workspace, tiny_config, train
-from tests.support.scoring import evaluator, true_pair_scores
+from tests.support.scoring import evaluator, true_pair_scores, validation, validation_of
 from tests.support.streams import write_stream
-from tests.support.validating import validation, validation_of
 
 HARD = {"eval.negatives": "historical", "eval.candidates": 12}
 

@@ -32,7 +32,7 @@ def teacher_vectors(
         return None
     in_order = train.groups == 1 and not epochs.shuffled
     steps = min(len(schedule), train.max_steps if train.max_steps and in_order else len(schedule))
-    if not workspace.dataset.manifest.texts:
+    if not workspace.data.dataset.manifest.texts:
         raise DataError(
             f"{workspace.config.data.path} has no text for the teacher to read; "
             "import it with --text or --node-text, or set model.distillation=0"
@@ -67,7 +67,7 @@ def _cached(
     """Each part's vectors. The language model is loaded only if some worker lacks a part."""
     group, folder, done = workspace.group, Path(teacher.name), 0
     reader = cache(lambda: _reader(workspace, teacher))
-    title = f"{workspace.dataset.location}: vectors by {teacher.name}"
+    title = f"{workspace.data.dataset.location}: vectors by {teacher.name}"
     source = {
         "kind": "teacher vectors",
         "graph": workspace.graph.fingerprint,
@@ -101,7 +101,7 @@ def _reader(workspace: Workspace, teacher: Teacher) -> Callable[[Tensor], np.nda
 
     settings = EncoderSettings(name=teacher.name, pooling="mean", max_tokens=_PROMPT_TOKENS)
     encoder = TextEncoder(settings, device=workspace.group.device.type)
-    prompts = Prompts(workspace.dataset, workspace.train_stream, teacher.neighbors)
+    prompts = Prompts(workspace.data.dataset, workspace.train_stream, teacher.neighbors)
     # A random projection keeps angles, and bounds the cache however wide the teacher is.
     projection = np.random.default_rng(0).standard_normal((encoder.width, teacher.width), np.float32)
     return lambda events: encoder.inputs(prompts.of(events)).astype(np.float32) @ projection
