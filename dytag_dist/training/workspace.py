@@ -51,7 +51,8 @@ class Workspace(Problem):
         then, now = vars(checkpoint.shape), vars(self.shape)
         if changed := [f"{key} was {then[key]}, now {now[key]}" for key in now if then[key] != now[key]]:
             raise RunError(
-                f"{self.data.dataset} no longer gives the inputs that this run trained on ({'; '.join(changed)})"
+                f"{self.data.dataset} no longer gives the inputs that this run trained on "
+                f"({'; '.join(changed)})"
             )
 
 
