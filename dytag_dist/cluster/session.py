@@ -43,7 +43,7 @@ def ray_session(config: ClusterConfig) -> Iterator[None]:
         return
     with ExitStack() as stack:
         stack.callback(reload_token)
-        stack.enter_context(ray_environment({}))
+        stack.enter_context(ray_environment({"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}))  # or Ray 2.55 warns
         options = {}
         if in_ray_job():
             address = os.environ.get("RAY_ADDRESS", "auto")
@@ -127,8 +127,11 @@ def _connect(address: str, options: Mapping[str, Any]) -> None:
     except ray.exceptions.AuthenticationError:
         raise ClusterError(f"the Ray cluster at {address} refused us; {TOKEN_ADVICE}") from None
     except (ConnectionError, RuntimeError) as error:
-        cause = " ".join(str(error.__cause__ or error).partition("Traceback")[0].split())
-        raise ClusterError(f"cannot join the Ray cluster at {address}: {cause}") from None
+        # Older releases of Ray report a wrong token like this.
+        cause = " ".join(str(error.__cause__ or error).partition("Traceback")[0].split()).rstrip(":")
+        raise ClusterError(
+            f"cannot join the Ray cluster at {address}: {cause}; if it refused us, {TOKEN_ADVICE}"
+        ) from None
     finally:
         if on_sigterm is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # which Ray has taken

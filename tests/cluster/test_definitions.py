@@ -43,6 +43,7 @@ def test_the_kuberay_job_runs_a_valid_command_on_the_same_cluster(monkeypatch):
 
 
 def test_the_launcher_file_fits_rays_schema():
+    pytest.importorskip("ray", infra("kuberay/raycluster.yaml")["spec"]["rayVersion"])  # the image's Ray
     schema = json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
     jsonschema.validate(infra("aws.yaml"), schema)
 
