@@ -25,8 +25,8 @@ from dytag_dist.errors import ClusterError
 EMBEDDED_FLAG = "DYTAG_EMBEDDED_RAY"
 EMBEDDED_SETTINGS = {
     EMBEDDED_FLAG: "1",
-    # There is no dashboard. With no host to try, Ray Train gives up on it at once.
-    "RAY_API_SERVER_ADDRESS": "http:///",
+    # Ray Train would wait long for a dashboard. With an unknown scheme it gives up before any look-up.
+    "RAY_API_SERVER_ADDRESS": "no-dashboard://none",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",
 }
 START_TIMEOUT_S = 180

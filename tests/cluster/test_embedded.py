@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dytag_dist.cluster.embedded import EMBEDDED_SETTINGS
+
 USER_MODULE = """
 import os, pathlib, time
 
@@ -148,3 +150,12 @@ def test_clusters_run_side_by_side_and_vanish_with_a_killed_or_interrupted_drive
         assert interrupted.communicate(timeout=120)[1].endswith("KeyboardInterrupt\n")
     assert not list(survivors(clusters[1]))
     assert not list(home.iterdir())
+
+
+def test_ray_trains_search_for_a_dashboard_looks_up_no_host(monkeypatch):
+    from ray.util.state import get_actor
+
+    monkeypatch.setenv("RAY_API_SERVER_ADDRESS", EMBEDDED_SETTINGS["RAY_API_SERVER_ADDRESS"])
+    monkeypatch.setattr("socket.getaddrinfo", lambda host, *_: pytest.fail(f"it looked up {host}"))
+    with pytest.raises(RuntimeError, match="no-dashboard"):
+        get_actor("any")
