@@ -97,6 +97,7 @@ def _main(config_file, run, moment, environment, pipe):
 
     for descriptor in (1, 2):
         os.dup2(pipe.fileno(), descriptor)
+    sys.stdout = os.fdopen(1, "w", closefd=False)  # The old one takes itself for a seekable file.
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
