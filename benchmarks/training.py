@@ -78,6 +78,8 @@ def rewound(trainer: Trainer) -> Trainer:
 def our_steps(trainer: Trainer, mode: Mode = "training") -> Steps:
     workspace = trainer.workspace
     loader = workspace.loader(_candidates(workspace, mode), stream=workspace.train_stream, epoch=0)
+    if trainer.memory and mode != "training":
+        trainer.memory.freeze(workspace.model.eval().message_update)
     for inputs in loader.over(trainer.epochs.batches(0, 0)):
         if mode == "training":
             trainer.step(inputs)

@@ -36,6 +36,7 @@ class Replay:
         rows = SegmentedRows(self.segments, self.clock, layout.row_width(features.width))
         tables = StateTables(rows, self.clock, SegmentedRecords(self.segments, self.clock, layout.record))
         self.memory = NodeMemory(layout, tables, loaded.stream, features, features.group)
+        self.memory.freeze(loaded.model.message_update)
         self.bounds = segment_bounds(self.windows, loaded.trained.checkpoint.manifest["counts"]["events"])
         self._stored = 0  # how many of the memory's segments are finished ones
         self._identity = _identity(loaded)

@@ -11,7 +11,7 @@ from dytag_dist.config.base import Section
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.layers.decoder import PairDecoder
-from dytag_dist.store.memory import Writes
+from dytag_dist.store.memory import Update, Writes
 from dytag_dist.store.state import StateLayout
 from dytag_dist.store.view import GraphView
 
@@ -116,6 +116,11 @@ class Model(nn.Module):
     def worker_invariant(self) -> bool:
         """False if training depends on how a batch is divided among the workers, as plain dropout does."""
         return self.keyed_dropout or not any(map(depends_on_batch, self.modules()))
+
+    @property
+    def message_update(self) -> Update | None:
+        """How node memory may apply a message for it while the weights are frozen."""
+        return None
 
     def plan(self, graph: GraphView, queries: Queries) -> Any:
         """Asks the graph for what `forward` needs. Runs ahead of the step, so it must not use weights.

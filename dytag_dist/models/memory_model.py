@@ -1,7 +1,7 @@
 """What the models with node memory share: reading it, and writing a message for each end of an event."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -12,7 +12,7 @@ from dytag_dist.graph.stream import History
 from dytag_dist.models.base import ModelSettings, ModelShape, NodeModel
 from dytag_dist.models.layers.basic import TimeEncoder, take, with_zero_row
 from dytag_dist.store.features import Rows
-from dytag_dist.store.memory import NodeRows, Writes
+from dytag_dist.store.memory import NodeRows, Update, Writes
 from dytag_dist.store.state import StateLayout
 from dytag_dist.store.view import GraphView, NodeState
 
@@ -37,6 +37,7 @@ class MemoryModel(NodeModel):
     """A message is some vectors of `dim` floats, then φ of the time since the node was last written."""
 
     learning_rate = 3e-4
+    reads_only_memory: ClassVar[bool] = False  # True if it reads rows through `memory` alone
 
     def __init__(
         self, settings: MemorySettings, shape: ModelShape, message_vectors: int, record: int = 0
@@ -56,6 +57,10 @@ class MemoryModel(NodeModel):
         """Each row's memory with its pending message applied."""
         raise NotImplementedError
 
+    @property
+    def message_update(self) -> Update | None:
+        return self.update if self.reads_only_memory else None
+
     def plan(self, graph: GraphView, queries: Queries) -> MemoryPlan:
         history = graph.latest(queries.nodes, queries.times, self.neighbors_needed(queries))
         state = graph.node_state(queries, history.neighbors)
@@ -65,7 +70,8 @@ class MemoryModel(NodeModel):
 
     def memory(self, plan: MemoryPlan) -> Tensor:
         """The present memory of `plan.state.nodes`."""
-        return take(with_zero_row(self.update(plan.state.rows)), plan.state.rows.slots)
+        rows = plan.state.rows
+        return take(with_zero_row(rows.memory if rows.applied else self.update(rows)), rows.slots)
 
     def with_features(self, vectors: Tensor, plan: MemoryPlan) -> Tensor:
         """Adds each node's text or features to a vector for each of `plan.state.nodes`."""

@@ -70,6 +70,7 @@ class MPFA(MemoryModel):
     """An event's record is [z ‖ Δt] of its source, then of its destination, and serves both directions."""
 
     Settings = MPFASettings
+    reads_only_memory = True
     settings: MPFASettings
     learning_rate = 1e-4
 

@@ -13,6 +13,7 @@ from dytag_dist.models.base import Model, ModelShape, Output, depends_on_batch
 from dytag_dist.models.layers.basic import two_layers
 from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.models.layers.dropout import Dropout
+from dytag_dist.store.memory import Update
 from dytag_dist.store.view import GraphView
 
 
@@ -69,6 +70,10 @@ class NodeClassifier(Model):
         super().train(mode)
         self.encoder.eval()
         return self
+
+    @property
+    def message_update(self) -> Update | None:
+        return self.encoder.message_update
 
     def plan(self, graph: GraphView, queries: Queries) -> Any:
         return self.encoder.plan(graph, queries)

@@ -18,6 +18,7 @@ class TGNSettings(MemorySettings, AttentionSettings):
 
 class TGN(MemoryModel):
     Settings = TGNSettings
+    reads_only_memory = True
 
     def __init__(self, settings: TGNSettings, shape: ModelShape) -> None:
         super().__init__(settings, shape, message_vectors=1)

@@ -3,6 +3,8 @@
 A node's row holds its memory and the one message that is still to be applied to it. The model applies that
 message whenever it reads the row, which is how its update weights get a gradient. What the events of a
 window write is staged, and reaches the table when the next window opens.
+
+Once the weights are frozen, a message is applied only once, as it reaches the table.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,6 +36,10 @@ class NodeRows:
     message: Tensor
     event: Rows  # features of the message's event
     last_event: Tensor  # for each node asked for, the last event written to it, or -1; on the host
+    applied: bool = False  # whether `memory` has had its message, which is then gone
+
+
+Update = Callable[[NodeRows], Tensor]  # each row's memory with its pending message applied
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,20 @@ class NodeMemory:
         self.window = 0  # events before this one are in the table
         self.recorded = range(0)  # events that may have a record
         self.staged: list[tuple[Tensor, Tensor]] = []
+        self._update: Update | None = None
+
+    @torch.no_grad()
+    def freeze(self, update: Update | None) -> None:
+        """From here on, rows are kept with `update` applied. Its weights must not change again."""
+        if update is None:
+            return
+        self._update, pieces = update, self._pieces(self._written_nodes(), self.rows)
+        for number in range(max(self.group.gather(len(pieces)))):
+            nodes = pieces[number] if number < len(pieces) else torch.empty(0, dtype=torch.int64)
+            rows = self.rows.get(nodes)
+            rows[:, : self.layout.memory] = self._applied(rows, self.clock.get(nodes)[:, 0] - 1)
+            self.rows.put(nodes, rows)
+        self.rows.keep_columns(self.layout.memory)
 
     def read(self, nodes: Tensor) -> NodeRows:
         """`nodes` are distinct, and on the host, which works out every shape without asking the device."""
@@ -70,6 +90,13 @@ class NodeMemory:
         written = last_event >= 0
         route = route.narrowed(written, lambda owned: self.clock.get(owned)[:, 0] > 0)
         rows = self.rows.read(route, self.group.device)
+        slots = moved(torch.where(written, written.cumsum(0) - 1, len(rows)), rows.device)
+        if self._update:
+            return NodeRows(slots, rows, rows[:, :0], Rows(slots[:0]), last_event, applied=True)
+        return NodeRows(slots, *self._parts(rows, last_event[written]), last_event)
+
+    def _parts(self, rows: Tensor, events: Tensor) -> tuple[Tensor, Tensor, Rows]:
+        """Each row's memory, its message, and the features of the event that wrote it."""
         memory, message, features = rows.tensor_split(
             [self.layout.memory, self.layout.memory + self.layout.message], dim=1
         )
@@ -78,9 +105,13 @@ class NodeMemory:
         elif self.layout.aggregation == "sum":
             event = Rows(rows.new_empty(0, dtype=torch.int64), features)
         else:
-            event = self.features.read(last_event[written])
-        slots = torch.where(written, written.cumsum(0) - 1, len(rows))
-        return NodeRows(moved(slots, rows.device), memory, message, event, last_event)
+            event = self.features.read(events)
+        return memory, message, event
+
+    def _applied(self, rows: Tensor, events: Tensor) -> Tensor:
+        assert self._update is not None
+        rows = moved(rows, self.group.device)
+        return self._update(NodeRows(torch.arange(len(rows)), *self._parts(rows, events), events))
 
     def read_records(self, events: Tensor) -> Rows:
         """Zeros for event -1, and for events of the open window, lest a score depend on the batch size."""
@@ -115,17 +146,17 @@ class NodeMemory:
             keys, rows = self._one_per_node(route.ids, route.to_owners(rows))
         if self.layout.aggregation == "mean":
             rows[:, self.layout.memory :] /= moved(keys[:, _COUNT, None], rows.device)
-        self.rows.put(keys[:, _NODE], rows)
-        self.clock.put(keys[:, _NODE], keys[:, _ORDER, None] // 2 + 1)
+        events = keys[:, _ORDER] // 2
+        self.rows.put(keys[:, _NODE], self._applied(rows, events) if self._update else rows)
+        self.clock.put(keys[:, _NODE], events[:, None] + 1)
         self.window, self.staged = start, []
 
     def snapshot(self) -> list[Part]:
         """Host copies of this worker's written rows and staged writes, keyed by node."""
-        nodes = self.clock.shard[:, 0].nonzero()[:, 0] * self.group.size + self.group.rank
         keys, rows = self._staged_together()
         position = torch.tensor([self.window, self.recorded.start, self.recorded.stop])
         parts = [{"position": position, "staged_keys": keys, "staged_rows": rows.cpu()}]
-        for ids in self._pieces(nodes, self.rows):
+        for ids in self._pieces(self._written_nodes(), self.rows):
             rows = self.rows.get(ids)
             if self._snapshot_folder:
                 rows = moved_to_disk(rows, self._snapshot_folder)
@@ -154,9 +185,13 @@ class NodeMemory:
             if position:
                 self.window, self.recorded = position[0], range(*position[1:])
 
+    def _written_nodes(self) -> Tensor:
+        return self.clock.shard[:, 0].nonzero()[:, 0] * self.group.size + self.group.rank
+
     def _staged_together(self) -> tuple[Tensor, Tensor]:
         if not self.staged:
-            return torch.empty((0, 3), dtype=torch.int64), self.rows.shard[:0].clone()
+            width = self.layout.row_width(self.features.width)
+            return torch.empty((0, 3), dtype=torch.int64), self.rows.shard.new_empty(0, width)
         keys, rows = zip(*self.staged, strict=True)
         return self._one_per_node(torch.cat(keys), torch.cat(rows))
 

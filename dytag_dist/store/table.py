@@ -113,6 +113,10 @@ class ShardedTable:
         """A host copy of rows that this worker owns."""
         return self._select(ids // self.group.size).cpu()
 
+    def keep_columns(self, width: int) -> None:
+        """Later reads and writes are of the first `width` columns."""
+        self.shard = self.shard[:, :width]
+
     def owned(self, start: int, stop: int) -> Tensor:
         """This worker's ids in a range."""
         first = start + (self.group.rank - start) % self.group.size
@@ -120,5 +124,5 @@ class ShardedTable:
 
     def _select(self, slots: Tensor) -> Tensor:
         if self._file is not None:
-            return self._file.select(slots)
+            return self._file.select(slots)[:, : self.shard.shape[1]]
         return self.shard.index_select(0, moved(slots, self.shard.device))

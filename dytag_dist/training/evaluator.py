@@ -31,6 +31,7 @@ class Evaluator:
         if carried and checkpoint.progress.epoch_step == workspace.epochs().steps:
             if memory := workspace.new_memory():
                 checkpoint.restore(memory)
+                memory.freeze(workspace.model.eval().message_update)
         else:
             memory = self.replay()
         periods = ("validation", "test") if config.eval.test else ("validation",)
@@ -41,6 +42,7 @@ class Evaluator:
         workspace = self.workspace
         if (memory := workspace.new_memory()) is None:
             return None
+        memory.freeze(workspace.model.eval().message_update)
         events: Tensor | range = workspace.splits.periods["train"][start:]
         stream = workspace.stream
         if workspace.config.rules.carries_memory:  # so as training would have left it

@@ -178,7 +178,8 @@ class Trainer:
         workspace.model.load_state_dict(self.strategy.weights())
         evaluator = Evaluator(workspace, self.coordinator)
         if self._epoch_has_ended() and self.subgroup is self.group:
-            memory = self.memory  # about to be reset, so validation may write to it
+            if memory := self.memory:  # about to be reset, so validation may write to it
+                memory.freeze(workspace.model.eval().message_update)
         else:
             history = workspace.splits.periods["train"].stop
             memory = evaluator.replay(max(0, history - _WARM_UP_FACTOR * (settings.max_events or history)))

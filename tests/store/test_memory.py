@@ -171,3 +171,31 @@ def test_a_hub_with_thousands_of_events_in_one_window(model, aggregation, gloo, 
     events = [(0, n, 1) for n in range(1, 6)] + [(0, 1 + n % 50, int(n == 0)) for n in range(2000)]
     changes = {"model": {"window": 5, "aggregation": aggregation}, "eval.batch_size": 300}
     assert_matches_reference(gloo, 2, tmp_path, events, model, changes)
+
+
+def scores_and_updates(config, frozen_from):
+    """Memory is frozen at that batch, in mid-window too. Also counts the rows that the model updates."""
+    workspace, updated = open_workspace(config), []
+    model, memory, update = workspace.model.eval(), workspace.new_memory(), workspace.model.update
+    model.update = lambda rows: updated.append(len(rows.memory)) or update(rows)
+    scores = torch.zeros(workspace.graph.events)
+    loader = workspace.loader(lambda events: workspace.stream.dst[events, None])
+    with torch.no_grad():
+        for number, inputs in enumerate(loader.over(workspace.schedule(range(len(scores)), 7))):
+            if number == frozen_from:
+                memory.freeze(model.message_update)
+            scores[inputs.events] = inputs.run(model, memory).logits[: len(inputs.events), 0, 0]
+    return workspace.group.sum(scores).numpy(), sum(updated)
+
+
+@pytest.mark.parametrize("model", ["tgn", "mpfa", "jodie", "dyrep"])
+@pytest.mark.parametrize(("aggregation", "workers"), [("last", 1), ("mean", 1), ("last", 3)])
+def test_frozen_memory_gives_the_same_scores_from_fewer_updates(
+    model, aggregation, workers, gloo, small_dataset, tmp_path
+):
+    config = tiny_config(small_dataset, tmp_path, model, {"model.aggregation": aggregation})
+    expected, every_read = scores_and_updates(config, None)
+    for frozen_from in (15, 0):
+        scores, updates = zip(*gloo.run(workers, scores_and_updates, config, frozen_from), strict=True)
+        np.testing.assert_allclose(scores[0], expected, atol=1e-5)
+    assert sum(updates) < every_read
