@@ -37,11 +37,12 @@ class StudyPlan:
         name = given.model.name.rpartition(":")[2]
         self.folder = StudyFolder(given.run.dir or f"runs/{Location(given.data.path).name}-{name}-study")
         stored = self.folder.config() if self.has_begun() else None
-        settings = given.tune if given.tune.dimensions else _with_default_space(given, stored)
-        self.space = Space(settings)
-        self._check_space(given)
         given = with_stored_choices(given, stored) if stored else given
         first = resolve(with_changes(given, {"run.dir": (self.folder.trial_runs / "none").url}))
+        defaults = dict(dotted(first.config.model_dump()))
+        settings = given.tune if given.tune.dimensions else _with_default_space(given, defaults, stored)
+        self.space = Space(settings, defaults)
+        self._check_space(given)
         self.config = self._study_config(
             first.config, given, settings.model_copy(update={"trials": self._trial_count()})
         )
@@ -162,7 +163,7 @@ class StudyPlan:
         name_unread_settings(valid, self.space.distributions)
 
 
-def _with_default_space(given: Config, stored: Config | None) -> TuneConfig:
+def _with_default_space(given: Config, defaults: Point, stored: Config | None) -> TuneConfig:
     """The model's space, less the keys that the user has set. A study that has begun keeps its own."""
     if stored:
         return given.tune.model_copy(update={"space": stored.tune.space})
@@ -178,4 +179,14 @@ def _with_default_space(given: Config, stored: Config | None) -> TuneConfig:
         )
     if fixed:
         logger.info("not searched, since the config sets them: %s", ", ".join(fixed))
-    return given.tune.model_copy(update={"space": {key: default[key] for key in default if key not in fixed}})
+    space = {key: _holding(default[key], defaults.get(key)) for key in default if key not in fixed}
+    return given.tune.model_copy(update={"space": space})
+
+
+def _holding(dimension: Any, value: Any) -> Any:
+    """A list or a range, widened if need be."""
+    if value is None:
+        return dimension
+    if isinstance(dimension, list):
+        return dimension if value in dimension else [*dimension, value]
+    return dimension | {"low": min(dimension["low"], value), "high": max(dimension["high"], value)}

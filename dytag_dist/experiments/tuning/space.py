@@ -21,9 +21,11 @@ _MAX_LISTED = 100_000
 
 
 class Space:
-    def __init__(self, settings: TuneConfig) -> None:
+    def __init__(self, settings: TuneConfig, defaults: Point | None = None) -> None:
         self.settings = settings
         self.distributions = {key: _distribution(each) for key, each in settings.dimensions.items()}
+        point = {key: (defaults or {}).get(key) for key in self.distributions}
+        self.baseline = point if all(self._holds(*item) for item in point.items()) else None
 
     @property
     def size(self) -> float:
@@ -50,6 +52,8 @@ class Space:
         """One that no trial has, if any is left. It depends only on the seed and on `trials`."""
         tried = {self._identity(trial.params) for trial in trials}
         if self.settings.sampler != "grid":
+            if self.baseline and not trials:
+                return self.baseline
             study = self._informed_study(trials)
             for _ in range(_TRIES_FOR_A_NEW_POINT):  # a repeat stays running, which steers TPE away from it
                 point = study.ask(self.distributions).params
@@ -75,6 +79,14 @@ class Space:
                 )
             study.add_trial(trial)
         return study
+
+    def _holds(self, key: str, value: Any) -> bool:
+        if (listed := self.values(key)) is not None:
+            return value in listed
+        return (
+            isinstance(value, int | float)
+            and self.distributions[key].low <= value <= self.distributions[key].high
+        )
 
     def _identity(self, point: Mapping[str, Any]) -> tuple[Any, ...]:
         values = map(point.get, self.distributions)

@@ -134,7 +134,8 @@ class Study:
         handle.report(entry["value"], len(trial.curve) + 1)
         handle.set_user_attr("steps", entry["step"])
         handle.set_user_attr("epochs", entry["epoch"])
-        if self._handle(number).should_prune():
+        # The defaults run to their end, so that no winner is worse than they are.
+        if self._handle(number).should_prune() and (number or trial.params != self.plan.space.baseline):
             self._end(number, TrialState.PRUNED)
             return False
         if time.monotonic() - self._spoke > _SECONDS_BETWEEN_LINES:

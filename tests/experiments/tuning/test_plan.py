@@ -23,6 +23,7 @@ def test_a_models_default_space_holds_only_valid_points(plain, model):
         raise
     for point in plan.space.random_points(10):
         assert model_settings(with_changes(plan.config, point).model)
+    assert plan.winner(plan.space.next_point([])) == plan.winner({})
 
 
 def test_keys_that_the_user_sets_leave_the_default_space(plain):

@@ -11,8 +11,12 @@ from dytag_dist.api.training import train
 from dytag_dist.api.tuning import tune
 from dytag_dist.cli import main
 from dytag_dist.config import load_config, with_changes
+from dytag_dist.distributed.control import Control
 from dytag_dist.errors import RunError, StorageError
 from dytag_dist.experiments.tuning.folder import StudyFolder, Trial
+from dytag_dist.experiments.tuning.plan import StudyPlan
+from dytag_dist.experiments.tuning.study import Study
+from dytag_dist.runs.lease import lease
 from dytag_dist.runs.run_folder import RunFolder
 from tests.support.runs import figures
 from tests.support.streams import random_events, write_stream
@@ -178,3 +182,14 @@ def test_status_shows_a_running_and_a_finished_study(pool, unbroken, small_datas
     assert found["winner"]["metrics"] == result["metrics"]
     main(["status", str(folder)])
     assert f"{result['value']:.4f}" in capsys.readouterr().out
+
+
+def test_the_defaults_come_first_and_are_never_pruned(small_dataset, tmp_path):
+    plan = StudyPlan(study_config(small_dataset, tmp_path, {"tune": {"sampler": "tpe", "trials": 5}}))
+    with lease(plan.folder.location) as held:
+        study = Study(plan, held, Control())
+        numbers = [study.next_job()[0] for _ in range(5)]
+        assert study.trials()[0].params == {"train.lr": 1e-3}
+        validation = {"kind": "validation", "step": 1, "epoch": 1}
+        goes_on = [study.heard(number, validation | {"value": number / 10}) for number in reversed(numbers)]
+    assert goes_on == [True, False, False, False, True]
