@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dytag_dist.data.precision import has_fast_bf16
 from dytag_dist.data.vectors import EncoderSettings, unit_rms
@@ -20,6 +21,8 @@ TOKENIZE_AT_ONCE = 1024  # the tokenizer holds all of a text's tokens, also thos
 _CHARACTERS_A_TOKEN, _MOST_CHARACTERS = 16, 1 << 20
 _LEAST_FILL = 0.92  # of a batch's longest text; shorter ones start the next batch, unless this one is small
 _FIRST_TOKEN_POOLINGS = ("cls", "pooler")
+# Not cuDNN's, which torch prefers on an H100: it plans anew for each shape, and batches have thousands.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _BERT_LAYOUT = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
 
@@ -104,7 +107,7 @@ class TextEncoder:
         padded = np.full(real.shape, self._tokenizer.pad_token_id or 0)
         padded[real] = np.concatenate(tokens)
         ids, mask = torch.from_numpy(padded).to(self.device), torch.from_numpy(real).to(self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._in_bf16):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._in_bf16), sdpa_kernel(_ATTENTION):
             output = self._model(input_ids=ids, attention_mask=mask.long())
         return self._pool(output, mask).half().cpu().numpy()
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -137,3 +138,16 @@ def test_code_that_comes_with_a_model_is_never_run(tmp_path):
     with pytest.raises(ConfigError, match="never run"):
         encoder(str(tmp_path))
     assert not (tmp_path / "ran").exists()
+
+
+def test_attention_never_goes_to_cudnn(tmp_path, monkeypatch):
+    allowed, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def noting(*given, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*given, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    settings = EncoderSettings(name=save_tiny_encoder(tmp_path), pooling="mean", max_tokens=16)
+    TextEncoder(settings, device="cpu").encode(["a text"])
+    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()

@@ -187,3 +187,15 @@ def test_packing_returns_what_it_was_given(workers):
     vector = packing.pack(tensors)
     assert len(vector) % workers == 0
     torch.testing.assert_close(packing.unpack(vector), tensors, rtol=0, atol=0)
+
+
+def test_no_timer_waits_for_the_device(small_dataset, tmp_path, monkeypatch):
+    config, waits = (
+        tiny_config(small_dataset, tmp_path / "run", "moment", zero(2) | {"train.max_steps": 5}),
+        [],
+    )
+    train(tiny_config(small_dataset, tmp_path / "first", "moment", zero(2) | {"train.max_steps": 1}))
+    monkeypatch.setattr(
+        "deepspeed.utils.timer.ThroughputTimer._synchronize", lambda timer: waits.append(timer)
+    )
+    assert train(config)["steps"] == 5 and not waits

@@ -146,6 +146,7 @@ def _settings(config: Config, size: int) -> dict[str, Any]:
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": 1,  # required, but used only for DeepSpeed's own figures
         "gradient_clipping": config.train.clip_norm or 0.0,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the device twice a step
         "zero_force_ds_cpu_optimizer": False,
     }
 
