@@ -61,12 +61,11 @@ def hold_to_share(shape: WorkerShape) -> None:
 
 
 def _choose_interface(address: str) -> None:
-    """gloo would go by the host name, which often resolves to loopback."""
+    """gloo would go by the host name, which often resolves to loopback, and NCCL by its own guess."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            if ipaddress.ip_address(address).is_loopback:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # without `=`, it is a prefix
 
 
 def _tcp_store(address: str, rank: int, world: int, timeout: timedelta) -> dist.Store:
