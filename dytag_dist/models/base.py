@@ -91,6 +91,7 @@ class Model(nn.Module):
     bounded: ClassVar[bool] = True  # False if it has weights for each node
     keyed_dropout: ClassVar[bool] = False  # True if it gives every `Dropout` the keys of its rows
     learning_rate: ClassVar[float] = 1e-4  # the default of `train.lr`
+    bf16_from_dim: ClassVar[float] = 512  # the `model.dim` from which bf16 is the faster on a CPU
     shuffles: ClassVar[bool] = False  # the default of `train.shuffle`
     precision: ClassVar[str] = "auto"  # the default of `train.precision`
     penalty_name: ClassVar[str] = "auxiliary loss"  # what a report calls the sum of `penalties`

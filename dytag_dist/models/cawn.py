@@ -47,6 +47,7 @@ class CAWNPlan:
 
 class CAWN(JointModel):
     Settings = CAWNSettings
+    bf16_from_dim = 64
     search_space: ClassVar[dict[str, Any]] = {
         **JointModel.search_space,
         "model.neighbors": [16, 32, 64],

@@ -35,6 +35,7 @@ class CTDNE(NodeModel):
     """Only the walks shape the vectors. The decoder learns on top of them, and tells when to stop."""
 
     Settings = CTDNESettings
+    bf16_from_dim = torch.inf  # it has no products
     settings: CTDNESettings
     static = True
     bounded = False

@@ -40,6 +40,7 @@ class DyGFormerPlan:
 
 class DyGFormer(JointModel):
     Settings = DyGFormerSettings
+    bf16_from_dim = 64
     search_space: ClassVar[dict[str, Any]] = {
         **JointModel.search_space,
         "model.neighbors": [15, 31, 47],

@@ -44,6 +44,7 @@ class GraphMixerPlan:
 
 class GraphMixer(NodeModel):
     Settings = GraphMixerSettings
+    bf16_from_dim = 64
     learning_rate = 1e-3
 
     def __init__(self, settings: GraphMixerSettings, shape: ModelShape) -> None:

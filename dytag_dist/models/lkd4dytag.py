@@ -52,6 +52,7 @@ class LKD4DyTAG(TGAT):
     """The student attends over time-encoded edges, as TGAT does."""
 
     Settings = LKDSettings
+    bf16_from_dim = 512  # it has one layer by default
     settings: LKDSettings
     search_space: ClassVar[dict[str, Any]] = {
         "model.distillation": {"low": 0.1, "high": 10, "log": True},

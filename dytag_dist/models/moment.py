@@ -78,6 +78,7 @@ class MoMentPlan:
 
 class MoMent(NodeModel):
     Settings = MoMentSettings
+    bf16_from_dim = 768
     settings: MoMentSettings
     learning_rate = 1e-3
     keyed_dropout = True

@@ -44,6 +44,7 @@ class StaticGNN(NodeModel):
     Layer: ClassVar[type[nn.Module]]
     static = True
     learning_rate = 1e-3
+    bf16_from_dim = 256
 
     def __init__(self, settings: StaticSettings, shape: ModelShape) -> None:
         super().__init__(settings, shape)

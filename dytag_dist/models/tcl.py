@@ -52,6 +52,7 @@ class BalancedInput(TokenInput):
 
 class TCL(JointModel):
     Settings = TCLSettings
+    bf16_from_dim = 64
 
     def __init__(self, settings: TCLSettings, shape: ModelShape) -> None:
         super().__init__(settings, shape)

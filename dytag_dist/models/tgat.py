@@ -29,4 +29,5 @@ class TemporalAttention(nn.Module):
 
 class TGAT(HopModel):
     Settings = TGATSettings
+    bf16_from_dim = 172
     Layer = TemporalAttention

@@ -59,6 +59,7 @@ class Reading:
 
 class TPNet(JointModel):
     Settings = TPNetSettings
+    bf16_from_dim = 64
     search_space: ClassVar[dict[str, Any]] = {
         **JointModel.search_space,
         "model.decay": {"low": 0.1, "high": 100.0, "log": True},

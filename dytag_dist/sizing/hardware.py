@@ -19,24 +19,29 @@ from dytag_dist.config.cluster import MACHINE_WORKERS_VARIABLE
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.precision import has_fast_bf16
 from dytag_dist.distributed.group import WorkerGroup
+from dytag_dist.models.registry import model_class, model_settings
 
 CUDA_CONTEXT_BYTES = 1 << 30  # assumed, for the driver's context, cuBLAS and NCCL
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 # oneDNN keeps a kernel for each shape, and every batch has new ones. Left between freed tensors they break up
 # the heap, which then grows to several times what a step needs. It reads this at its first use, which may be
-# the text encoder's. With bf16 it also does the products, whose kernels cost too much to drop.
-if not has_fast_bf16(torch.device("cpu")):
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "1")
+# the text encoder's. With bf16 it also does the products, and a few kernels do repeat within a step.
+for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # the second is torch's own layer
+    os.environ.setdefault(variable, "16" if has_fast_bf16(torch.device("cpu")) else "1")
 
 
 def autocast(precision: str | None, device: torch.device) -> AbstractContextManager[Any]:
-    """Products in bf16, if asked for or if the hardware has it. Weights, state and losses stay fp32."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=uses_bf16(precision, device))
+    """Products in bf16, if asked for. Weights, state and losses stay fp32."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
 
 
-def uses_bf16(precision: str | None, device: torch.device) -> bool:
-    return has_fast_bf16(device) if precision == "auto" else precision == "bf16"
+def training_precision(config: Config, device: torch.device) -> str:
+    """On a CPU, each new shape costs bf16 a kernel, which only large products earn back."""
+    if config.train.precision != "auto":
+        return str(config.train.precision)
+    is_wide = model_settings(config.model).dim >= model_class(config.model.name).bf16_from_dim
+    return "bf16" if has_fast_bf16(device) and (is_wide or device.type == "cuda") else "fp32"
 
 
 def seed_dropout(seed: int, device: torch.device) -> None:

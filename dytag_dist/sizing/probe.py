@@ -18,7 +18,7 @@ from dytag_dist.data.arrays import Features
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.inputs import prepare_inputs
-from dytag_dist.sizing.hardware import autocast
+from dytag_dist.sizing.hardware import autocast, training_precision
 from dytag_dist.store.features import FeatureTable
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.store.state import IndexClock, StateTables
@@ -81,6 +81,7 @@ class StepMemory:
 class Probe:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.model, graph = problem, problem.new_model(), problem.graph
+        self.precision = training_precision(problem.config, _ALONE.device)
         self.tables = InputTables(_BlankFeatures(graph.node_features), _BlankFeatures(graph.event_features))
         for weight in self.model.parameters():  # so that gradients are not taken for activations
             weight.grad = torch.zeros_like(weight)
@@ -114,7 +115,7 @@ class Probe:
             )
             inputs = prepare_inputs(model, queries, stream, self.tables, train.seed, epoch=0)
             prepared = meter.alive
-            with autocast(train.precision if training else "fp32", _ALONE.device):
+            with autocast(self.precision if training else "fp32", _ALONE.device):
                 logits = inputs.score(model, memory).logits
             if logits is not None and logits.requires_grad:
                 logits.sum().backward()

@@ -16,7 +16,7 @@ from dytag_dist.runs.progress import Progress
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.runs.saving import CheckpointWriter
 from dytag_dist.runs.warm_start import load_origin
-from dytag_dist.sizing.hardware import autocast, seed_dropout, uses_bf16
+from dytag_dist.sizing.hardware import autocast, seed_dropout, training_precision
 from dytag_dist.training.distillation.teacher import teacher_vectors
 from dytag_dist.training.evaluator import Evaluator
 from dytag_dist.training.loader import BatchLoader, WorkerBatch
@@ -53,8 +53,9 @@ class Trainer:
         self.log = RunLog(run, self.progress, self.group, self.saver.later)
         self.memory = workspace.new_memory(self.subgroup)
         model = workspace.new_model().to(self.group.device).train()
-        self.has_weights = bool(trainable(model))
-        self.patience = self.config.train.patience if self.has_weights else 1  # validations would only repeat
+        has_weights = bool(trainable(model))
+        self.precision = training_precision(self.config, self.group.device) if has_weights else "fp32"
+        self.patience = self.config.train.patience if has_weights else 1  # validations would only repeat
         if resumed:
             model.load_state_dict(resumed.weights())
         elif start:
@@ -87,8 +88,7 @@ class Trainer:
 
     def _train_epoch(self) -> None:
         progress, epoch = self.progress, self.progress.epoch
-        in_bf16 = self.has_weights and uses_bf16(self.config.train.precision, self.group.device)
-        progress.precisions = sorted({*progress.precisions, "bf16" if in_bf16 else "fp32"})
+        progress.precisions = sorted({*progress.precisions, self.precision})
         started = time.perf_counter()
         for inputs in self.loader(epoch).over(self.epochs.batches(epoch, progress.epoch_step)):
             self.log.step(self.step(inputs))
@@ -115,7 +115,7 @@ class Trainer:
         progress.events += events
         rank = 0 if self.workspace.model.worker_invariant else group.rank  # keyed dropout needs one seed
         seed_dropout(int(keyed_integers(train.seed, progress.step, rank)), group.device)
-        with autocast(train.precision, group.device):
+        with autocast(self.precision, group.device):
             output = inputs.run(self.strategy.forward, self.memory)
         loss, terms = objective(self.workspace.model, self.workspace.task, inputs, output, events, group)
         lr = learning_rate(train, progress.step, self.epochs.steps)

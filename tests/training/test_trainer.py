@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dytag_dist.api.training import evaluate
@@ -10,6 +11,7 @@ from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError, DataError
 from dytag_dist.runs.resolving import resolve
 from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.sizing import hardware
 from tests.support.runs import (
     assert_same_figures,
     assert_same_steps,
@@ -181,3 +183,16 @@ def test_the_throughput_mode_resumes_and_evaluates_exactly(gloo, small_dataset, 
     gloo.run(2, train_until_stopped, broken, 19)
     assert gloo.run(4, train, broken)[0]["resumed_from_step"] > metrics["steps"] / 3
     assert_same_steps(step_values(broken), step_values(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("model", "dim", "on_cpu"),
+    [("moment", 128, "fp32"), ("tgn", 172, "fp32"), ("tgn", 256, "bf16"), ("tcl", 64, "bf16")],
+)
+def test_auto_takes_bf16_where_it_is_faster(model, dim, on_cpu, monkeypatch):
+    config = with_changes(Config(), {"model": {"name": model, "dim": dim}, "train.precision": "auto"})
+    for has_bf16, expected in ((True, [on_cpu, "bf16"]), (False, ["fp32", "fp32"])):
+        monkeypatch.setattr(hardware, "has_fast_bf16", lambda _, has_bf16=has_bf16: has_bf16)
+        assert [
+            hardware.training_precision(config, torch.device(kind)) for kind in ("cpu", "cuda")
+        ] == expected
