@@ -199,3 +199,8 @@ def test_no_timer_waits_for_the_device(small_dataset, tmp_path, monkeypatch):
         "deepspeed.utils.timer.ThroughputTimer._synchronize", lambda timer: waits.append(timer)
     )
     assert train(config)["steps"] == 5 and not waits
+
+
+def test_stage_3_leaves_torch_as_it_was(small_dataset, tmp_path):
+    train(tiny_config(small_dataset, tmp_path, "moment", zero(3) | {"train.max_steps": 1}))
+    assert torch.nn.functional.linear is torch._C._nn.linear

@@ -137,6 +137,7 @@ def _settings(config: Config, size: int) -> dict[str, Any]:
         "stage": config.cluster.zero_stage,
         "reduce_bucket_size": size,
         "allgather_bucket_size": size,
+        "memory_efficient_linear": False,  # or stage 3 replaces torch's `linear` for the rest of the process
     }
     if config.cluster.zero_stage == 3:  # by default it keeps small parameters whole
         zero["stage3_param_persistence_threshold"] = 0
