@@ -8,14 +8,13 @@ from dytag_dist.config.base import Section
 from dytag_dist.config.cluster import ClusterConfig
 from dytag_dist.config.compare import CompareConfig
 from dytag_dist.config.data import CacheConfig, DataConfig
+from dytag_dist.config.evaluation import EvalConfig, SplitConfig
 from dytag_dist.config.log import LogConfig
 from dytag_dist.config.protocols import PROTOCOLS, ProtocolRules
 from dytag_dist.config.training import (
-    EvalConfig,
     MemoryConfig,
     ModelConfig,
     RunConfig,
-    SplitConfig,
     TaskConfig,
     TrainConfig,
 )

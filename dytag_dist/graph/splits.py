@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dytag_dist.config.training import SplitConfig
+from dytag_dist.config.evaluation import SplitConfig
 from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.errors import DataError

@@ -3,7 +3,8 @@
 from typing import Any
 
 from dytag_dist.config import Config, with_changes
-from dytag_dist.config.training import EvalConfig, TaskConfig
+from dytag_dist.config.evaluation import EvalConfig
+from dytag_dist.config.training import TaskConfig
 from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.models.registry import model_class

@@ -40,14 +40,14 @@ class Evaluator:
     def replay(self, start: int = 0) -> NodeMemory | None:
         """Fresh memory, brought from event `start` to the end of the training period."""
         workspace = self.workspace
-        if (memory := workspace.new_memory()) is None:
-            return None
-        memory.freeze(workspace.model.eval().message_update)
         events: Tensor | range = workspace.splits.periods["train"][start:]
         stream = workspace.stream
         if workspace.config.rules.carries_memory:  # so as training would have left it
             events, stream = workspace.splits.train_events, workspace.train_stream
             events = events[int(torch.searchsorted(events, start)) :]
+        if (memory := workspace.new_memory(start=start, stream=stream)) is None:
+            return None
+        memory.freeze(workspace.model.eval().message_update)
         for _ in self.outputs(workspace.loader(None, stream=stream), events, memory, "replay"):
             pass
         return memory
@@ -83,7 +83,7 @@ class Evaluator:
     ) -> Iterator[tuple[WorkerBatch, Output]]:
         model = self.workspace.model.eval()
         schedule = self.workspace.schedule(events, self.workspace.config.eval.batch_size)
-        for done, inputs in enumerate(loader.over(schedule), 1):
+        for done, inputs in enumerate(loader.over(schedule, memory), 1):
             yield inputs, inputs.run(model, memory)
             self.coordinator.advance(stage, done, len(schedule))
             self.coordinator.stop_if_asked()

@@ -53,7 +53,7 @@ class ExtraScorer:
         first, end = torch.searchsorted(self.pairs.events, batch.events[[0, -1]] + torch.arange(2)).tolist()
         events = self.pairs.events[first:end]
         parts = (events[start : start + self.size] for start in range(0, len(events), self.size))
-        for inputs in self.loader.over(EventBatch(part, batch.window) for part in parts):
+        for inputs in self.loader.over((EventBatch(part, batch.window) for part in parts), memory):
             logits, queries = inputs.score(self.workspace.model, memory).logits, inputs.queries
             assert logits is not None
             self.outcomes.add(inputs.events, self.pairs.outcomes(logits, queries.nodes[queries.dst.queries]))

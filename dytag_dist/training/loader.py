@@ -62,7 +62,7 @@ class BatchLoader:
     targets: Callable[[Tensor], Tensor | None] | None = None
     teacher: PerEvent | None = None
 
-    def over(self, batches: Iterable[EventBatch]) -> Iterator[WorkerBatch]:
+    def over(self, batches: Iterable[EventBatch], memory: NodeMemory | None = None) -> Iterator[WorkerBatch]:
         if self.group.device.type == "cuda":
             return self._on_side_stream(batches)
         # Unless it emulates a device, a CPU does without: a thread would compete with the step for its cores.

@@ -9,6 +9,7 @@ from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.loading import OpenData, load_graph, open_data
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import RunError
+from dytag_dist.graph.stream import Stream
 from dytag_dist.runs.checkpoints import Checkpoint
 from dytag_dist.sizing.estimate import estimate
 from dytag_dist.sizing.hardware import Machine, hold_to_budget, keep_freed_memory, release_freed_memory
@@ -34,7 +35,9 @@ class Workspace(Problem):
     tables: InputTables
     homes: StateHomes
 
-    def new_memory(self, group: WorkerGroup | None = None) -> NodeMemory | None:
+    def new_memory(
+        self, group: WorkerGroup | None = None, start: int | None = None, stream: Stream | None = None
+    ) -> NodeMemory | None:
         if (layout := self.model.state) is None:
             return None
         group = group or self.group

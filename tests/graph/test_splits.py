@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dytag_dist.config.training import SplitConfig
+from dytag_dist.config.evaluation import SplitConfig
 from dytag_dist.errors import DataError
 from dytag_dist.graph.splits import TRAINING, cut_periods
 from tests.support.runs import open_workspace, tiny_config

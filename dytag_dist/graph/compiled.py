@@ -1,0 +1,13 @@
+"""Loops that numba compiles at their first use, and keeps on disk for later processes."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+import numba
+
+P, T = ParamSpec("P"), TypeVar("T")
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """It takes NumPy arrays, and releases the interpreter's lock, so that threads can plan side by side."""
+    return cast(Callable[P, T], numba.njit(cache=True, nogil=True, error_model="numpy")(function))
