@@ -6,6 +6,8 @@ from pydantic import ByteSize, ConfigDict, Field, NonNegativeInt, PositiveFloat,
 
 from dytag_dist.config.base import Section
 
+BASE_BATCH = 200  # the papers', and the one that each model's default rate suits
+
 
 class ModelConfig(Section):
     """The other keys belong to the named model, which checks them and supplies their defaults."""
@@ -38,7 +40,9 @@ class TrainConfig(Section):
     epochs: PositiveInt = Field(20, description="The most passes over the training period.")
     max_steps: PositiveInt | None = Field(None, description="Stop after this many steps.")
     patience: PositiveInt = Field(3, description="Stop after this many validations without a new best.")
-    batch_size: PositiveInt = Field(200, description="Events a step, over all workers.")
+    batch_size: PositiveInt = Field(
+        BASE_BATCH, description="Events a step, over all workers; by default more on a large dataset."
+    )
     lr: PositiveFloat | None = Field(None, description="Adam's learning rate; each model has a default.")
     lr_batch_size: PositiveInt | None = Field(
         None, description="The batch that `lr` suits; the rate grows with the square root of the ratio."
@@ -66,6 +70,11 @@ class TrainConfig(Section):
     checkpoint_minutes: PositiveFloat = Field(10, description="And at least this often.")
     keep_checkpoints: PositiveInt = Field(2, description="Older ones are deleted, but for the best.")
     groups: PositiveInt = Field(1, description="Throughput mode: groups of workers with their own memory.")
+
+    @property
+    def names_batch(self) -> bool:
+        """False while `batch_size` is still open to the dataset's size."""
+        return "batch_size" in self.model_fields_set
 
 
 class MemoryConfig(Section):

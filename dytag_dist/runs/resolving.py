@@ -12,6 +12,7 @@ from dytag_dist.data.inputs import SCALER_SHARE, scaler_rows
 from dytag_dist.data.loading import OpenData, open_data
 from dytag_dist.errors import ConfigError
 from dytag_dist.models.registry import model_class, model_settings
+from dytag_dist.runs.default_batch import default_batch
 from dytag_dist.runs.encoder_run import INHERITED, OWN_ENCODER, encoder_epochs, finished_encoder, inherit
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.runs.stored import PLACE_KEYS, StoredRun, differences, with_stored_choices
@@ -67,6 +68,7 @@ def resolve(config: Config) -> ResolvedRun:
             "data": data.config.model_dump(),
             "model": settings.model_dump(),
             "split.withheld_nodes": config.rules.withheld_nodes if withheld is None else withheld,
+            **default_batch(config, data.dataset.manifest.events),
             "train.lr": config.train.lr or task.learning_rate or model.learning_rate,
             "train.shuffle": model.shuffles if shuffle is None else shuffle,
             "train.precision": config.train.precision or model.precision,

@@ -24,7 +24,12 @@ _RESUME_KEYS = (
     *(f"train.{name}" for name in (*_LIMITS, "precision", "compile", "*checkpoint*")),
     *(f"eval.{name}" for name in ("enabled", "test", "batch_size")),
 )
-_EARLIER_DEFAULTS = {"data.pooling": "mean", "data.prefix": "", "train.precision": "auto"}
+_EARLIER_DEFAULTS = {
+    "data.pooling": "mean",
+    "data.prefix": "",
+    "train.precision": "auto",
+    "train.batch_size": 200,
+}
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,8 @@ class StoredRun:
 def with_stored_choices(config: Config, stored: Config, keys: str = "*") -> Config:
     """Where `config` leaves it open, stored work keeps its version of the data and the defaults it had."""
     given, then = (dict(dotted(each.model_dump())) for each in (config, stored))
+    if not config.train.names_batch:
+        given["train.batch_size"] = None
     kept: dict[str, Any] = {"data.version": stored.data.version}
     kept |= {key: value for key, value in _EARLIER_DEFAULTS.items() if then[key] == value}
     if (epochs := encoder_epochs(stored)) and epochs < (encoder_epochs(config) or 0):

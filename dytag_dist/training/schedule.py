@@ -5,12 +5,15 @@ import math
 from dytag_dist.config.training import TrainConfig
 
 
-def learning_rate(train: TrainConfig, step: int, epoch_steps: int) -> float:
-    """Steps count from 1. A decay starts from the peak, and would reach zero one step after the last."""
+def peak_rate(train: TrainConfig) -> float:
     assert train.lr is not None
     batch_size = train.batch_size * train.groups
-    peak = train.lr * math.sqrt(batch_size / (train.lr_batch_size or batch_size))
-    peak_step = train.warmup_steps or 1
+    return train.lr * math.sqrt(batch_size / (train.lr_batch_size or batch_size))
+
+
+def learning_rate(train: TrainConfig, step: int, epoch_steps: int) -> float:
+    """Steps count from 1. A decay starts from the peak, and would reach zero one step after the last."""
+    peak, peak_step = peak_rate(train), train.warmup_steps or 1
     if step <= peak_step:
         return peak * (step / peak_step)
     last_step = min(train.epochs * epoch_steps, train.max_steps or math.inf)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -13,9 +14,10 @@ from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.experiments.tuning.folder import StudyFolder, leader
 from dytag_dist.experiments.tuning.space import Point, Space
 from dytag_dist.models.registry import model_class, model_settings
-from dytag_dist.runs.resolving import name_unread_settings, resolve
+from dytag_dist.runs.resolving import ResolvedRun, name_unread_settings, resolve
 from dytag_dist.runs.stored import PLACE_KEYS, differences, with_stored_choices
 from dytag_dist.storage import Location
+from dytag_dist.training.schedule import peak_rate
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ DEFAULT_TRIALS = 24
 LONGEST_INTERVAL = 500  # steps between validations, unless the user chooses
 FEWEST_VALIDATIONS = 4
 _MEASURE_KEYS = ("task.*", "protocol", "split.*", "eval.*", "data.version")
+_BATCH_KEYS = ("train.batch_size", "model.name", "model.window")  # no one default batch suits their values
 _LIMIT_KEYS = ("tune.trials", "tune.minutes", "tune.gpus", "tune.parallel")
 _RESUME_KEYS = (*(key for key in PLACE_KEYS if key != "tune.*"), *_LIMIT_KEYS)
 _POINTS_CHECKED = 50
@@ -38,7 +41,7 @@ class StudyPlan:
         self.folder = StudyFolder(given.run.dir or f"runs/{Location(given.data.path).name}-{name}-study")
         stored = self.folder.config() if self.has_begun() else None
         given = with_stored_choices(given, stored) if stored else given
-        first = resolve(with_changes(given, {"run.dir": (self.folder.trial_runs / "none").url}))
+        first = _default_run(given, self.folder.trial_runs / "none")
         defaults = dict(dotted(first.config.model_dump()))
         settings = given.tune if given.tune.dimensions else _with_default_space(given, defaults, stored)
         self.space = Space(settings, defaults)
@@ -131,7 +134,10 @@ class StudyPlan:
         if "data.encoder" in self.space.distributions:  # each has a pooling and a prefix of its own
             kept["data"] = config.data.model_copy(update=given.data.model_dump(include={"pooling", "prefix"}))
         if "model.name" in self.space.distributions:  # each model has defaults of its own
-            kept |= {"model": given.model, "train": given.train}
+            kept |= {
+                "model": given.model,
+                "train": given.train.model_copy(update={"batch_size": config.train.batch_size}),
+            }
         return with_changes(config.model_copy(update=kept), {"run.dir": self.folder.location.url})
 
     def _trial_count(self) -> int:
@@ -161,6 +167,18 @@ class StudyPlan:
         if not valid:
             raise ConfigError(f"tune.space: {problems[0]}")
         name_unread_settings(valid, self.space.distributions)
+
+
+def _default_run(given: Config, folder: Location) -> ResolvedRun:
+    """The run that trials are changes to. All of them share its batch, unless that is searched."""
+    searched = given.tune.dimensions
+    if searched.keys() & _BATCH_KEYS:
+        given = with_changes(given, {"train.batch_size": given.train.batch_size})
+    run = resolve(with_changes(given, {"run.dir": folder.url}))
+    if "train.lr" in searched and not given.train.lr_batch_size:  # the user's rates are not scaled
+        unscaled = {"train.lr": peak_rate(run.config.train), "train.lr_batch_size": None}
+        return replace(run, config=with_changes(run.config, unscaled))
+    return run
 
 
 def _with_default_space(given: Config, defaults: Point, stored: Config | None) -> TuneConfig:

@@ -1,0 +1,41 @@
+"""The batch of a run that names none. It follows the data and the model, and never the workers."""
+
+import math
+from typing import Any
+
+from dytag_dist.config import Config
+from dytag_dist.config.training import BASE_BATCH
+from dytag_dist.models.memory_model import MemoryModel
+from dytag_dist.models.moment import MoMent
+from dytag_dist.models.moment_pair import MoMentPair
+from dytag_dist.models.registry import model_class, model_settings
+
+_FEWEST_STEPS = 1000  # that a larger batch leaves an epoch
+_SMALLEST_GROWN, _LARGEST = 512, 4096
+_LIGHT_MODELS = (MoMent, MoMentPair, MemoryModel)  # a step of the others takes gigabytes at the base batch
+_SIZES = ("dim", "neighbors", "partners")
+
+
+def default_batch(config: Config, events: int) -> dict[str, Any]:
+    """The changes to a config, for a dataset of so many events. A rate that the user gave is not scaled."""
+    train = config.train
+    if train.names_batch or config.rules.averages_batches:  # where the batch is a part of the measure
+        return {"train.batch_size": train.batch_size}
+    trained = events * config.split.train * (1 - train.start_fraction)
+    most = min(trained / _FEWEST_STEPS, _largest_batch(config))
+    if most < _SMALLEST_GROWN:
+        return {"train.batch_size": BASE_BATCH}
+    changes = {"train.batch_size": 2 ** int(math.log2(most))}
+    if not (train.lr or train.lr_batch_size or config.task.encoder_lr):
+        changes["train.lr_batch_size"] = BASE_BATCH * train.groups
+    return changes
+
+
+def _largest_batch(config: Config) -> float:
+    """Less for a model that is made larger, so that its step takes no more memory."""
+    model, settings = model_class(config.model.name), model_settings(config.model).model_dump()
+    if not issubclass(model, _LIGHT_MODELS):
+        return BASE_BATCH
+    usual = model.Settings.model_fields
+    growth = math.prod(max(1, settings[key] / usual[key].default) for key in _SIZES if key in usual)
+    return min(_LARGEST / growth, settings.get("window") or math.inf)  # no batch crosses a window
