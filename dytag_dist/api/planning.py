@@ -13,6 +13,7 @@ from dytag_dist.runs.resolving import resolve
 from dytag_dist.sizing.dry_run import requirements_of
 from dytag_dist.sizing.estimate import Estimate, estimate
 from dytag_dist.sizing.hardware import Machine
+from dytag_dist.sizing.workload import too_little_work
 
 MOST_WORKERS = 1024
 
@@ -43,6 +44,7 @@ def plan(config: Config, workers_per_machine: int | None = None) -> dict[str, An
         "model": config.model.name,
         "events": required.events,
         "nodes": required.nodes,
+        "batch_size": config.train.batch_size,
         "workers": config.cluster.workers,
         "workers_per_machine": machine.workers,
         "device": "cuda" if machine.gpu else "cpu",
@@ -54,6 +56,7 @@ def plan(config: Config, workers_per_machine: int | None = None) -> dict[str, An
         "peak_memory_bytes": found.peak,
         "fits": found.shortfall is None,
         "shortfall": found.shortfall,
+        "advice": too_little_work(config, machine.gpu),
         "fewest_workers": fewest(lambda _: True),
         "fewest_workers_without_disk": fewest(lambda each: not each.machine_disk),
         "fewest_workers_all_on_device": fewest(_all_on_device) if machine.device else None,

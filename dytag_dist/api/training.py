@@ -18,6 +18,7 @@ from dytag_dist.runs.lease import Lease, lease
 from dytag_dist.runs.resolving import ResolvedRun, for_evaluation, name_unread_settings, resolve
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.runs.stored import StoredRun, mention_newer_data
+from dytag_dist.sizing.workload import too_little_work
 from dytag_dist.training.worker import evaluate_job, train_job
 
 logger = logging.getLogger(__name__)
@@ -46,7 +47,12 @@ def _continue(run: ResolvedRun, held: Lease) -> dict[str, Any]:
         logger.info("resuming %s", run.folder.location)
     check_paths(config.cluster, [config.data.path], [run.folder.location.url])
     encode_missing(run.data, config.cluster)
-    return run_job(partial(train_job, config, lease=held), config.cluster)
+    return run_job(partial(train_job, config, lease=held), config.cluster, partial(_advise, config))
+
+
+def _advise(config: Config, on_gpus: bool) -> None:
+    if advice := too_little_work(config, on_gpus):
+        logger.warning("%s", advice)
 
 
 def evaluate(run: str, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -57,11 +63,13 @@ def evaluate(run: str, changes: Mapping[str, Any] | None = None) -> dict[str, An
     return {"run": folder.location.url, **figures}
 
 
-def run_job(job: Callable[[Control], T], cluster: ClusterConfig) -> T:
-    """In this process if one local worker is enough; else on Ray Train."""
+def run_job(
+    job: Callable[[Control], T], cluster: ClusterConfig, on_placed: Callable[[bool], None] | None = None
+) -> T:
+    """In this process if one local worker is enough; else as `run_on_workers` does it."""
     with console() as control:
         if cluster.workers == 1 and not on_users_cluster(cluster):
             return job(control)
         from dytag_dist.cluster.train import run_on_workers
 
-        return run_on_workers(job, cluster, control)
+        return run_on_workers(job, cluster, control, on_placed)

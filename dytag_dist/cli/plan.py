@@ -33,7 +33,8 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     has_device = bool(plan["budgets"]["device"])
     device = plan["device"] + " (emulating a device)" * (has_device and plan["device"] == "cpu")
     yield (
-        f"{plan['model']} on {plan['events']:,} events among {plan['nodes']:,} nodes; "
+        f"{plan['model']} on {plan['events']:,} events among {plan['nodes']:,} nodes, "
+        f"{plan['batch_size']:,} a step; "
         f"{plan['workers']} × {device}, {plan['workers_per_machine']} to a machine\n"
     )
     filled = [column for column in zip(*_rows(plan), strict=True) if any(column[1:-1])]
@@ -44,6 +45,8 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
         ways["_all_on_device"] = "with every table on the devices"
     for suffix, way in ways.items():
         yield f"fewest workers {way}: {plan['fewest_workers' + suffix] or 'no number is enough'}"
+    if plan["advice"]:
+        yield f"\n{plan['advice']}"
     if not plan["fits"]:
         yield f"\nthis does not fit: {plan['shortfall']}"
 

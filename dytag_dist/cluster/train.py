@@ -40,16 +40,24 @@ TRAIN_SETTINGS = {
 }
 
 
-def run_on_workers(job: Callable[[Any], T], config: ClusterConfig, control: Control) -> T:
+def run_on_workers(
+    job: Callable[[Any], T],
+    config: ClusterConfig,
+    control: Control,
+    on_placed: Callable[[bool], None] | None = None,
+) -> T:
     """Call `job` on every worker, with torch.distributed initialised, and return rank 0's value.
 
     The job gets a `Control` linked to `control`, which is only ever called from this thread. After a
-    restart the job is simply called again, so it must resume by itself.
+    restart the job is simply called again, so it must resume by itself. `on_placed` is told beforehand
+    whether the workers get GPUs.
     """
     name = getattr(getattr(job, "func", job), "__name__", "job")  # for Ray's dashboard
     with ray_session(config):
         shape = worker_shape(config)
         check_capacity(config, shape)
+        if on_placed:
+            on_placed(shape.gpus > 0)
         return TrainDriver(ShippedJob(job), config, shape, control, name).run()
 
 

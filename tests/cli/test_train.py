@@ -38,7 +38,7 @@ def test_a_run_repeats_from_its_config_and_evaluates_in_a_new_process(small_data
     assert figures(json.loads((tmp_path / "b/metrics.json").read_text())) == figures(metrics)
 
 
-def test_a_file_becomes_a_model_on_two_ray_workers_with_everything_on_s3(s3, tmp_path):
+def test_a_file_becomes_a_model_on_two_ray_workers_with_everything_on_s3(s3, tmp_path, capfd):
     rows = [f"u{n % 17},i{n * n % 23},{n // 3},{('good', 'poor', 'dull')[n % 3]} thing" for n in range(300)]
     (tmp_path / "events.csv").write_text("\n".join(["user,item,when,note", *rows]))
     columns = ["--src", "user", "--dst", "item", "--time", "when", "--text", "note"]
@@ -49,6 +49,7 @@ def test_a_file_becomes_a_model_on_two_ray_workers_with_everything_on_s3(s3, tmp
         [sys.executable, "-m", "dytag_dist", "train", *settings, f"run.dir={s3}/two", "cluster.workers=2"],
         check=True,
     )
+    assert "each of 2 workers gets about" in capfd.readouterr().err
     one, two = (Location(f"{s3}/{name}/metrics.json").read_json() for name in ("one", "two"))
     assert (one["workers"], two["workers"]) == (1, 2)
     assert_same_figures(figures(two), figures(one))
