@@ -17,8 +17,9 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import get_device
 
-from dytag_dist.cluster.resources import WorkerShape, room_for_workers
+from dytag_dist.cluster.resources import WorkerShape, gpu_problem, room_for_workers
 from dytag_dist.config.cluster import MACHINE_WORKERS_VARIABLE
+from dytag_dist.errors import ClusterError
 
 
 def join_process_group(shape: WorkerShape, timeout: float) -> None:
@@ -31,6 +32,7 @@ def join_process_group(shape: WorkerShape, timeout: float) -> None:
         LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
         NODE_RANK=str(context.get_node_rank()),
     )
+    require_gpu(shape)
     if shape.gpus:
         torch.cuda.set_device(get_device())
     hold_to_share(shape)
@@ -45,6 +47,14 @@ def join_process_group(shape: WorkerShape, timeout: float) -> None:
     # NCCL refuses two ranks on one GPU.
     backend = "cpu:gloo,cuda:nccl" if shape.gpus > 0.5 else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=patience)
+
+
+def require_gpu(shape: WorkerShape) -> None:
+    if shape.gpus and (problem := gpu_problem()):
+        raise ClusterError(
+            f"node {socket.gethostname()} cannot use its GPU, since {problem}; "
+            "install a CUDA build of torch that suits its driver, or set cluster.device=cpu"
+        )
 
 
 def hold_to_share(shape: WorkerShape) -> None:

@@ -18,6 +18,7 @@ from dytag_dist.errors import ClusterError, Preempted
 logger = logging.getLogger(__name__)
 
 MIN_CPU_SHARE = 0.25
+GPU_WORKER_CPUS = 7  # one drives the device, and up to six plan batches
 FIRST_NOTICE_S = 3
 NOTICE_INTERVAL_S = 60
 NODE_GROUP_LABEL = "ray.io/node-group"
@@ -50,10 +51,10 @@ def may_grow(config: ClusterConfig) -> bool:
 
 def worker_shape(config: ClusterConfig) -> WorkerShape:
     totals = ray.cluster_resources()
-    cpus = config.cpus_per_worker or (_share(totals["CPU"], config.workers) if is_embedded() else 1)
-    resources = {"CPU": max(cpus, 0 if config.cpus_per_worker else MIN_CPU_SHARE)}
+    resources: dict[str, float] = {}
     gpus = totals.get("GPU", 0)
-    if config.asks_for_gpus or (gpus and config.device == "auto"):
+    # Only of an embedded cluster's GPUs can this process tell whether they work.
+    if config.asks_for_gpus or (gpus and config.device == "auto" and not (is_embedded() and gpu_problem())):
         # On the user's own machine, more workers than GPUs share them.
         sharers = math.ceil(config.workers / gpus) if gpus and is_embedded() else 1
         resources["GPU"] = config.gpus_per_worker or _share(1, sharers)
@@ -61,14 +62,28 @@ def worker_shape(config: ClusterConfig) -> WorkerShape:
         resources[f"accelerator_type:{config.gpu_type}"] = 0.001
     if config.memory_per_worker:
         resources["memory"] = int(config.memory_per_worker)
+    cpus = config.cpus_per_worker or max(
+        MIN_CPU_SHARE, _share(totals["CPU"], config.workers) if is_embedded() else _usual_cpus(resources)
+    )
     threads = max(1, int(cpus))
     if is_embedded() and not config.cpus_per_worker and os.environ.get("OMP_NUM_THREADS", "").isdigit():
         threads = max(1, min(threads, int(os.environ["OMP_NUM_THREADS"])))
-    return WorkerShape(resources, threads)
+    return WorkerShape({"CPU": cpus} | resources, threads)
+
+
+def _usual_cpus(others: dict[str, float]) -> int:
+    """So few that no node holds fewer workers than it would if each took one."""
+    if "GPU" not in others:
+        return 1
+    rooms = [(node.get("CPU", 0), room_for_workers([node], others, "pack")) for node in node_resources()]
+    fair = min((int(cpus // room) for cpus, room in rooms if room and cpus), default=1)
+    return max(1, min(GPU_WORKER_CPUS, fair))
 
 
 def check_capacity(config: ClusterConfig, shape: WorkerShape) -> None:
     """Refuse workers that the cluster could not hold even if it were idle."""
+    if config.device == "auto" and is_embedded() and not shape.gpus and ray.cluster_resources().get("GPU"):
+        logger.warning("Ray sees a GPU, but this runs on CPUs, since %s.", gpu_problem())
     if may_grow(config):
         if config.device == "auto" and not shape.gpus:
             logger.warning("No GPU is up, so this runs on CPUs; cluster.device=cuda would wait for GPUs.")
@@ -127,6 +142,16 @@ def wait_for_room(config: ClusterConfig, shape: WorkerShape, should_stop: Callab
     finally:
         remove_placement_group(request)
     return waited
+
+
+def gpu_problem() -> str | None:
+    """Why this process cannot use a GPU. Ray counts them without asking torch."""
+    import torch  # late, since `dytag doctor` runs this file on nodes that may lack it
+
+    if torch.cuda.is_available():
+        return None
+    cause = "finds no NVIDIA driver that suits it" if torch.version.cuda else "is built without CUDA"
+    return f"torch {torch.__version__} {cause}"
 
 
 def describe(resources: dict[str, float], names: Iterable[str] = ()) -> str:

@@ -24,7 +24,7 @@ class ClusterConfig(Section):
     )
     gpu_type: str | None = Field(None, description="Ray's name for the GPU: `A100`, `H100`, `L4`, ...")
     cpus_per_worker: float | None = Field(
-        None, ge=0.01, description="One on an existing cluster; an equal share on an embedded one."
+        None, ge=0.01, description="One, or up to 7 beside a GPU; an equal share on an embedded cluster."
     )
     memory_per_worker: ByteSize | None = Field(None, description="Host memory reserved for each worker.")
     placement: Literal["pack", "spread", "strict_pack", "strict_spread"] = Field(

@@ -179,14 +179,14 @@ def test_tune_sees_settings_and_figures_and_parallel_jobs_divide_the_memory(two_
         (True, [{"CPU": 2}], {}, {"parallel": 4}, 4, {"CPU": 0.5}),
         (True, [{"CPU": 16, "GPU": 2}], {}, {}, 2, {"CPU": 8, "GPU": 1}),
         (True, [{"CPU": 16, "GPU": 2}], {"gpus_per_worker": 0.25}, {"gpus": 1}, 4, {"CPU": 4, "GPU": 0.25}),
-        (False, [{"CPU": 8, "GPU": 3}] * 2, {"workers": 2}, {}, 3, {"CPU": 1, "GPU": 1}),
+        (False, [{"CPU": 8, "GPU": 3}] * 2, {"workers": 2}, {}, 3, {"CPU": 2, "GPU": 1}),
         (
             False,
             [{"CPU": 8, "GPU": 3}] * 2,
             {"workers": 2, "placement": "strict_pack"},
             {},
             2,
-            {"CPU": 1, "GPU": 1},
+            {"CPU": 2, "GPU": 1},
         ),
         (False, [{"CPU": 8}], {"device": "cuda", "autoscaling": True}, {"gpus": 7}, 7, {"CPU": 1, "GPU": 1}),
     ],
@@ -196,6 +196,7 @@ def test_jobs_at_once_follow_the_cluster_and_the_limits(
 ):
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Labels": {}, "Resources": n} for n in nodes])
     monkeypatch.setattr(ray, "cluster_resources", lambda: {k: v * len(nodes) for k, v in nodes[0].items()})
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     if embedded:
         monkeypatch.setenv(EMBEDDED_FLAG, "1")
     config = ClusterConfig(**settings)

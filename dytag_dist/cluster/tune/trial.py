@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from ray import tune
 
-from dytag_dist.cluster.process_group import hold_to_share
+from dytag_dist.cluster.process_group import hold_to_share, require_gpu
 from dytag_dist.cluster.resources import WorkerShape
 from dytag_dist.cluster.shipping import ShippedJob
 from dytag_dist.cluster.train import TrainDriver
@@ -82,6 +82,7 @@ def run_trial(job: ShippedJob, cluster: ClusterConfig, shape: WorkerShape) -> No
             ending = Ending(driver.run())
         else:
             control.report(Started())
+            require_gpu(shape)
             hold_to_share(shape)
             ending = Ending(unpacked(control))
     except DytagError as error:
