@@ -11,16 +11,15 @@ from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.loading import OpenData, load_graph, open_data
-from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.graph.stream import Stream
-from dytag_dist.inference.unseen import TableWithUnseen, UnseenInputs
+from dytag_dist.inference.tables import input_tables
+from dytag_dist.inference.unseen import UnseenInputs
 from dytag_dist.models.base import Model
 from dytag_dist.runs.checkpoints import Checkpoint, best_checkpoint
 from dytag_dist.runs.resolving import for_evaluation
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.sizing.hardware import hold_to_budget, keep_freed_memory
-from dytag_dist.store.features import FeatureTable
 from dytag_dist.store.view import InputTables
 from dytag_dist.tasks.registry import TASKS
 
@@ -63,7 +62,8 @@ class LoadedModel:
     tables: InputTables
 
     @classmethod
-    def open(cls, trained: Trained, device: torch.device, unseen: UnseenInputs | None) -> Self:
+    def open(cls, trained: Trained, device: torch.device, unseen: UnseenInputs | None, embedded: int) -> Self:
+        """`embedded` is about how many nodes this worker will embed."""
         keep_freed_memory()
         config, shape, cache = trained.config, trained.checkpoint.shape, MachineCache(trained.config.cache)
         graph = load_graph(trained.history, cache)
@@ -81,10 +81,7 @@ class LoadedModel:
             )
         model.load_state_dict(trained.checkpoint.weights())
         hold_to_budget(device, config.memory.device)
-        # Mapped, since copying a table to a device would cost a small job more than it saves.
-        alone, nodes = WorkerGroup(device), graph.node_features
-        node_table = TableWithUnseen(nodes, alone, unseen) if unseen else FeatureTable(nodes, alone)
-        tables = InputTables(node_table, FeatureTable(graph.event_features, alone))
+        tables = input_tables(config, graph, device, unseen, embedded)
         return cls(
             trained, cache, graph, Stream.of(graph, shape.time, cache), model.to(device).eval(), tables
         )

@@ -16,7 +16,7 @@ from dytag_dist.data.inputs import feature_scaler
 from dytag_dist.data.loading import OpenData
 from dytag_dist.data.vectors import unit_rms
 from dytag_dist.distributed.group import WorkerGroup
-from dytag_dist.store.features import FeatureTable
+from dytag_dist.store.features import FeatureHome, FeatureTable
 from dytag_dist.text.dataset_encoder import node_text_encoder
 
 if TYPE_CHECKING:
@@ -42,8 +42,15 @@ class UnseenInputs:
 
 
 class TableWithUnseen(FeatureTable):
-    def __init__(self, features: Features, group: WorkerGroup, unseen: UnseenInputs) -> None:
-        super().__init__(features, group)
+    def __init__(
+        self,
+        features: Features,
+        group: WorkerGroup,
+        unseen: UnseenInputs,
+        home: FeatureHome = "mapped",
+        hot: Tensor | None = None,
+    ) -> None:
+        super().__init__(features, group, home, hot)
         self._unseen = FeatureTable(Features(unseen.rows, unseen.vectors), group)
         self._numbers = torch.tensor(unseen.numbers)
 

@@ -43,7 +43,7 @@ class RecommendOptions:
 @torch.no_grad()
 def predict_job(trained: Trained, rows: QueryRows, every_class: bool, control: Control) -> Answers:
     """`score` and `choice` of the likeliest output; with `every_class`, also all `probabilities`."""
-    group, scorer, (src, dst, time) = _start(trained, rows, control)
+    group, scorer, (src, dst, time) = _start(trained, rows, control, nodes_a_row=2)
     kept = trained.checkpoint.shape.outputs if every_class else 1
     score, choice = torch.empty(len(src), dtype=torch.float64), torch.empty_like(src)
     probabilities = score.new_empty(len(src), kept)
@@ -60,7 +60,7 @@ def embed_job(trained: Trained, time: np.ndarray, control: Control) -> Answers:
     """`embedding` of every node, at the one time."""
     nodes = np.arange(trained.history.dataset.manifest.nodes)
     group, scorer, (mine, _, times) = _start(
-        trained, QueryRows(nodes, nodes, time.repeat(len(nodes))), control
+        trained, QueryRows(nodes, nodes, time.repeat(len(nodes))), control, nodes_a_row=1
     )
     width = scorer.embeddings(torch.zeros(1, dtype=torch.int64), torch.tensor(time)).shape[1]
     embeddings = torch.empty(len(mine), width)
@@ -72,7 +72,9 @@ def embed_job(trained: Trained, time: np.ndarray, control: Control) -> Answers:
 @torch.no_grad()
 def recommend_job(trained: Trained, rows: QueryRows, options: RecommendOptions, control: Control) -> Answers:
     """[rows, top] `dst` and `score`, which is -1 in an empty slot; and the shortlist's `recall` counts."""
-    group, scorer, (src, _, time) = _start(trained, rows, control)
+    every_node = trained.history.dataset.manifest.nodes
+    candidates = min(every_node, options.shortlist or every_node)
+    group, scorer, (src, _, time) = _start(trained, rows, control, nodes_a_row=candidates)
     destinations, first_events = _destinations(scorer.loaded)
     top = min(options.top, len(destinations))
     checked = _recall_sample(len(rows.src), len(destinations), options)[group.share(len(rows.src))]
@@ -95,9 +97,12 @@ def recommend_job(trained: Trained, rows: QueryRows, options: RecommendOptions, 
     return _collect(group, dst=nodes, score=scores, recall=counts)
 
 
-def _start(trained: Trained, rows: QueryRows, control: Control) -> tuple[WorkerGroup, Scorer, list[Tensor]]:
+def _start(
+    trained: Trained, rows: QueryRows, control: Control, nodes_a_row: int
+) -> tuple[WorkerGroup, Scorer, list[Tensor]]:
     group = WorkerGroup.join(trained.config.cluster.device, trained.config.cluster.timeout)
-    scorer = Scorer(LoadedModel.open(trained, group.device, rows.unseen), control, speaks=not group.rank)
+    loaded = LoadedModel.open(trained, group.device, rows.unseen, nodes_a_row * len(rows.time) // group.size)
+    scorer = Scorer(loaded, control, speaks=not group.rank)
     # On every worker, or those with early rows would wait out the last one's replay in a collective.
     scorer.prepare(torch.tensor(rows.time[-1:]))
     share = group.share(len(rows.time))
