@@ -1,9 +1,12 @@
 """A run's figures as a few lines of text."""
 
+import textwrap
 from typing import Any
 
-from dytag_dist.experiments.reporting.run_figures import figure_rows, waiver_notes
+from dytag_dist.experiments.reporting import run_figures as figures
 from dytag_dist.experiments.reporting.tables import aligned
+
+_BY_SLICE = ("ap", "auc", "mrr", "hits@10", "f1", "majority_f1")  # metrics.json has the rest
 
 
 def summary(metrics: dict[str, Any]) -> str:
@@ -14,13 +17,16 @@ def summary(metrics: dict[str, Any]) -> str:
             f"on {metrics['workers']} × {metrics['device']}"
             + (f", in {metrics['precision']}" if metrics.get("precision") else "")
         )
-    if metrics.get("negatives", "random") != "random":
-        lines.append(f"ap, auc and accuracy are against {metrics['negatives']} negatives")
-    if "candidates" in metrics:
-        lines.append(f"ranks are against {metrics['candidates']:,} false destinations")
-    lines += waiver_notes(metrics)
-    names, rows = figure_rows(metrics)
-    if rows:
-        table = [["", *names], *([f"{period} {part}", *cells] for period, part, *cells in rows)]
-        lines += ["", *aligned(table, 1)]
+    if periods := metrics.get("periods"):
+        lines.append(", ".join(f"{name} until {period['last']}" for name, period in periods.items()))
+    lines += figures.waiver_notes(metrics)
+    for period in figures.measured_periods(metrics)[-1:]:
+        names, rows = figures.overall_rows(metrics, [period])
+        lines += ["", *aligned([["", "", *names], *rows], 2), ""]
+        if verdict := figures.rule_verdict(metrics):
+            lines += textwrap.wrap(verdict[1], 110)
+        names, rows = figures.slice_rows(metrics[period], _BY_SLICE)
+        header = ["", "", *(name.removesuffix("_events") for name in names)]
+        lines += [*figures.method_notes(metrics), *[""] * bool(figures.method_notes(metrics))]
+        lines += aligned([header, *([f"{period} {part}", *cells] for part, *cells in rows)], 2)
     return "\n".join([*lines, "", f"run: {metrics['run']}"])

@@ -1,10 +1,29 @@
 """How the stream is split, and how a model is judged."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from dytag_dist.config.base import Section
+
+ACTIVE_EVENTS = 10
+# The subsets of a period's events on which results are reported.
+SLICE_MEANINGS = {
+    "transductive": "all events",
+    "inductive": "an end is absent from training",
+    "seen": "both ends occur in training",
+    "unseen": "an end is absent from training and validation",
+    **{
+        f"{level}_{end}": f"the {end} has {count}"
+        for end in ("source", "destination")
+        for level, count in (
+            ("new", "no earlier event"),
+            ("quiet", f"1 to {ACTIVE_EVENTS - 1} earlier events"),
+            ("active", f"{ACTIVE_EVENTS} or more earlier events"),
+        )
+    },
+}
+_USUAL_BATCH = 1000
 
 
 class SplitConfig(Section):
@@ -26,13 +45,32 @@ class EvalConfig(Section):
     enabled: bool = Field(True, description="False skips validation and test.")
     test: bool = Field(True, description="False validates only, and leaves the test period unread.")
     metric: str | None = Field(None, description="Selects the best weights: `ap`, `inductive.auc`, ...")
-    batch_size: PositiveInt = Field(1000, description="Events scored at once, over all workers.")
+    batch_size: PositiveInt = Field(
+        _USUAL_BATCH,
+        description="Events scored at once, over all workers; the default grows into free memory.",
+    )
     every_steps: PositiveInt | None = Field(None, description="Validate this often, not once an epoch.")
     max_events: PositiveInt | None = Field(None, description="Validate on this many events while training.")
     negatives: Literal["random", "historical", "inductive"] = Field(
         "random", description="The false pairs behind AP, AUC and accuracy in link prediction."
     )
-    candidates: PositiveInt | None = Field(
-        None, description="Rank against this many false destinations; 100 if another key asks for ranking."
+    candidates: PositiveInt | Literal["all"] | None = Field(
+        None,
+        description="Rank against this many false destinations, or `all`; 100 if another key ranks.",
     )
     ranked_events: PositiveInt | None = Field(None, description="Rank only this many events of each period.")
+    exclude_linked: bool = Field(
+        False, description="Rank only new links, against destinations that the source has not linked to."
+    )
+
+    @property
+    def grows_batches(self) -> bool:
+        return self.batch_size == _USUAL_BATCH
+
+    @field_validator("candidates", mode="wrap")
+    @classmethod
+    def _count_or_all(cls, value: Any, parse: Any) -> Any:
+        try:
+            return parse(value)
+        except ValueError:
+            raise ValueError("should be `all`, or a whole number above 0") from None

@@ -78,17 +78,23 @@ class PastPairs:
 class Rivals:
     """Distinct destinations to rank a true one against. None is linked to the source at the event's time."""
 
-    def __init__(self, graph: GraphArrays, destinations: Tensor, seed: int, cache: MachineCache) -> None:
+    def __init__(
+        self, graph: GraphArrays, nodes: Tensor, seed: int, cache: MachineCache, of_sources: bool = False
+    ) -> None:
+        """`nodes` are all that occur at the ranked end. With `of_sources`, the two ends change roles."""
+        asking, ranked = (graph.dst, graph.src) if of_sources else (graph.src, graph.dst)
+
         def build(folder: Path) -> None:
-            pool = destinations[keyed_integers(seed, destinations).argsort()].numpy()
+            pool = nodes[keyed_integers(seed, nodes).argsort()].numpy()
             places = np.zeros(graph.nodes, np.int64)
             places[pool] = np.arange(len(pool))
-            _, askers = np.unique(_cuts(graph) * graph.nodes + graph.src, return_inverse=True)
+            _, askers = np.unique(_cuts(graph) * graph.nodes + asking, return_inverse=True)
             np.save(folder / "pool.npy", pool)
             np.save(folder / "askers.npy", askers)
-            Untaken.save(folder, askers * len(pool) + places[graph.dst])
+            Untaken.save(folder, askers * len(pool) + places[ranked])
 
-        arrays = _tensors(cache.arrays({"kind": "rivals", "graph": graph.fingerprint, "seed": seed}, build))
+        kind = "rival sources" if of_sources else "rivals"
+        arrays = _tensors(cache.arrays({"kind": kind, "graph": graph.fingerprint, "seed": seed}, build))
         self.pool, self.askers = arrays.pop("pool"), arrays.pop("askers")  # an asker is a source at a time
         self.unlinked = Untaken(**arrays)  # of `asker * len(pool) + place`
 

@@ -1,10 +1,11 @@
 """What the loop expects of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,33 +18,42 @@ from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
 from dytag_dist.models.base import Model, ModelShape
 from dytag_dist.models.registry import build_model
+from dytag_dist.tasks.ranking import Ranking
+from dytag_dist.tasks.slices import event_slices
 
 # By slice of the events, then by measure; "events" is the slice's size.
 Metrics = dict[str, dict[str, Any]]
-# For each named set of extra pairs, its events and their outcomes.
-Extras = Mapping[str, tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class ExtraPairs:
-    """Pairs that evaluation scores at the times of some events, beside those events' own."""
+    """A further pair that evaluation scores at the time of each event."""
 
-    events: Tensor  # ascending
-    width: int  # pairs for each
-    candidates: Callable[[Tensor], Tensor]  # from events to [events, width] destinations
-    outcomes: Callable[[Tensor, Tensor], Tensor]  # from logits and those destinations
-    sources: Callable[[Tensor], Tensor] | None = None  # else each event's own
+    sources: Callable[[Tensor], Tensor]  # from events to [events]
+    candidates: Callable[[Tensor], Tensor]  # and to [events, 1] destinations
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a model, or a simple rule, made of consecutive events."""
+
+    events: Tensor
+    outcomes: Tensor
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # the outcomes of each set of extra pairs
+    ranks: Sequence[tuple[Tensor, Tensor]] = ()  # for each ranking, its events and their standings
 
 
 class Task(ABC):
     measures: ClassVar[tuple[str, ...]]  # higher is better; the first selects the best weights by default
     has_frozen_encoder: ClassVar[bool] = False  # whether it starts from a link-prediction run
+    has_rules: ClassVar[bool] = False  # whether the simple rules answer its question too
     learning_rate: ClassVar[float | None] = None  # the default of `train.lr`; else the model's
     outputs = 1  # logits for each pair
     classes: tuple[str, ...] = ()  # what each of them stands for, where they are classes
 
     def __init__(self, config: Config, graph: GraphArrays, stream: Stream, splits: Splits) -> None:
         self.config, self.graph, self.stream, self.splits = config, graph, stream, splits
+        self._sliced: tuple[Tensor, dict[str, Tensor]] | None = None
 
     @classmethod
     def check(cls, config: Config, dataset: Manifest) -> None:
@@ -84,9 +94,18 @@ class Task(ABC):
     def evaluation_candidates(self, events: Tensor, period: str) -> Tensor:
         """The same for the "validation" or "test" period."""
 
-    def extra_pairs(self, events: Tensor, period: str, *, selecting: bool) -> dict[str, ExtraPairs]:
-        """When `selecting` the best weights, only those that `eval.metric` needs."""
+    def extra_pairs(self, period: str) -> dict[str, ExtraPairs]:
         return {}
+
+    def rankings(self, *, selecting: bool) -> list[Ranking]:
+        """One for each end that is ranked. When `selecting` weights, only if `eval.metric` needs it."""
+        return []
+
+    def slices(self, events: Tensor) -> dict[str, Tensor]:
+        """The last are kept, since a model and the rules are measured on the same events."""
+        if self._sliced is None or not torch.equal(self._sliced[0], events):
+            self._sliced = events, event_slices(events, self.stream, self.splits)
+        return self._sliced[1]
 
     def targets(self, events: Tensor) -> Tensor | None:
         """What `losses` needs beside the logits."""
@@ -106,5 +125,9 @@ class Task(ABC):
         """The few numbers for each event that `metrics` needs."""
 
     @abstractmethod
-    def metrics(self, events: Tensor, outcomes: Tensor, extras: Extras | None = None) -> Metrics:
-        """From the outcomes of consecutive events."""
+    def metrics(self, found: Findings) -> Metrics:
+        """For each slice of the events."""
+
+    def terms(self, found: Findings) -> dict[str, np.ndarray]:
+        """For the measures that are means over events, each event's term."""
+        return {}

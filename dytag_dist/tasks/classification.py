@@ -14,9 +14,8 @@ from dytag_dist.data.manifest import Manifest
 from dytag_dist.errors import ConfigError, DataError
 from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
-from dytag_dist.tasks.base import Extras, Metrics, Task
+from dytag_dist.tasks.base import Findings, Metrics, Task
 from dytag_dist.tasks.metrics import CLASS_METRICS, class_metrics
-from dytag_dist.tasks.slices import event_slices
 
 _UNLABELLED = -1
 
@@ -34,7 +33,7 @@ class EdgeClassification(Task):
     @classmethod
     def check(cls, config: Config, dataset: Manifest) -> None:
         super().check(config, dataset)
-        keys = {"negatives", "candidates", "ranked_events"}
+        keys = {"negatives", "candidates", "ranked_events", "exclude_linked"}
         if given := config.eval.model_dump(include=keys, exclude_defaults=True):
             raise ConfigError(f"eval.{next(iter(given))} is for link prediction, not {config.task.name}")
         classes = dataset.classes
@@ -73,9 +72,9 @@ class EdgeClassification(Task):
     def outcomes(self, logits: Tensor) -> Tensor:
         return logits[:, 0].argmax(1)
 
-    def metrics(self, events: Tensor, outcomes: Tensor, extras: Extras | None = None) -> Metrics:
-        labels, metrics = self.labels[events], {}
-        for name, mask in event_slices(events, self.stream, self.splits).items():
+    def metrics(self, found: Findings) -> Metrics:
+        labels, outcomes, metrics = self.labels[found.events], found.outcomes, {}
+        for name, mask in self.slices(found.events).items():
             chosen = mask & (labels != _UNLABELLED)
             figures = self._measure(labels[chosen].numpy(), outcomes[chosen].numpy()) if chosen.any() else {}
             metrics[name] = {**figures, "events": int(chosen.sum())}

@@ -13,18 +13,30 @@ from dytag_dist.graph.batches import as_tensor
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.negatives import PastPairs, uniform_negatives
 from dytag_dist.models.inputs import EVALUATION_EPOCH
-from dytag_dist.tasks.base import ExtraPairs, Extras, Metrics, Task
-from dytag_dist.tasks.metrics import BINARY_METRICS, RANKING_METRICS, binary_metrics, ranking_metrics
-from dytag_dist.tasks.ranking import Ranking
-from dytag_dist.tasks.slices import event_slices
+from dytag_dist.tasks.base import ExtraPairs, Findings, Metrics, Task
+from dytag_dist.tasks.metrics import (
+    BINARY_METRICS,
+    RANKING_METRICS,
+    auc_terms,
+    binary_metrics,
+    ranking_metrics,
+    ranking_terms,
+)
+from dytag_dist.tasks.ranking import Ranking, asks_for_ranks, selects_by_rank
+from dytag_dist.tasks.slices import is_inductive
 
 
 class LinkPrediction(Task):
     measures = BINARY_METRICS + RANKING_METRICS
+    has_rules = True
 
     def conditions(self) -> dict[str, Any]:
-        ranking = {"candidates": self._ranking.count} if self._ranking.is_asked_for else {}
-        return {"negatives": self.config.eval.negatives, **ranking}
+        found: dict[str, Any] = {"negatives": self.config.eval.negatives}
+        for ranking in self.rankings(selecting=False)[:1]:
+            whole = {"candidates": "all", "catalogue": ranking.width}
+            found |= whole if ranking.is_whole else {"candidates": ranking.width}
+            found["exclude_linked"] = self.config.eval.exclude_linked
+        return found
 
     def training_candidates(self, events: Tensor, epoch: int) -> Tensor:
         draws = keyed_integers(self.config.train.seed, epoch, events)
@@ -37,24 +49,18 @@ class LinkPrediction(Task):
             return candidates
         # A third column serves the inductive slices. Elsewhere it repeats the second, which costs nothing.
         negatives = candidates[:, 1].clone()
-        inductive = event_slices(events, self.stream, self.splits)["inductive"]
+        inductive = is_inductive(events, self.stream, self.splits)
         negatives[inductive] = uniform_negatives(self._inductive_destinations[period], draws[inductive])
         return torch.cat([candidates, negatives[:, None]], dim=1)
 
-    def extra_pairs(self, events: Tensor, period: str, *, selecting: bool) -> dict[str, ExtraPairs]:
-        extras = {}
-        if self.config.eval.negatives != "random":
-            pairs = partial(self.past_negatives, period=period)
-            extras["negatives"] = ExtraPairs(
-                events,
-                width=1,
-                sources=lambda events: pairs(events)[:, 0],
-                candidates=lambda events: pairs(events)[:, 1:],
-                outcomes=lambda logits, _: logits[:, 0, 0],
-            )
-        if self._ranking.selects if selecting else self._ranking.is_asked_for:
-            extras["ranks"] = self._ranking.pairs(events)
-        return extras
+    def extra_pairs(self, period: str) -> dict[str, ExtraPairs]:
+        if self.config.eval.negatives == "random":
+            return {}
+        pairs = partial(self.past_negatives, period=period)
+        return {"negatives": ExtraPairs(lambda each: pairs(each)[:, 0], lambda each: pairs(each)[:, 1:])}
+
+    def rankings(self, *, selecting: bool) -> list[Ranking]:
+        return self._rankings if (selects_by_rank if selecting else asks_for_ranks)(self.config) else []
 
     def past_negatives(self, events: Tensor, period: str) -> Tensor:
         """[events, 2] false pairs: historical or inductive ones, and a random one where there is none yet."""
@@ -76,20 +82,22 @@ class LinkPrediction(Task):
     def outcomes(self, logits: Tensor) -> Tensor:
         return logits[..., 0]
 
-    def metrics(self, events: Tensor, outcomes: Tensor, extras: Extras | None = None) -> Metrics:
-        extras, metrics = extras or {}, {}
-        if "negatives" in extras:
-            outcomes = torch.stack([outcomes[:, 0], extras["negatives"][1]], dim=1)
-        for name, mask in event_slices(events, self.stream, self.splits).items():
-            scores = outcomes[mask].numpy()
-            negatives = scores[:, 1 if name == "transductive" else -1]
-            metrics[name] = {**self._measure(scores[:, 0], negatives), "events": len(scores)}
-        if "ranks" in extras:
-            ranked, standings = extras["ranks"]
-            for name, mask in event_slices(ranked, self.stream, self.splits).items():
-                figures = ranking_metrics(*standings[mask].numpy().T) if mask.any() else {}
-                metrics[name] |= {**figures, "ranked_events": int(mask.sum())}
+    def metrics(self, found: Findings) -> Metrics:
+        metrics: Metrics = {}
+        for name, mask in self.slices(found.events).items():
+            positive, negative = (scores[mask.numpy()] for scores in _scores(found, name))
+            metrics[name] = {**self._measure(positive, negative), "events": len(positive)}
+            if found.ranks:
+                ranks = torch.cat([values[mask[events - found.events[0]]] for events, values in found.ranks])
+                figures = ranking_metrics(*ranks.numpy().T) if len(ranks) else {}
+                metrics[name] |= {**figures, "ranked_events": len(ranks)}
         return metrics
+
+    def terms(self, found: Findings) -> dict[str, np.ndarray]:
+        terms = {"auc": auc_terms(*_scores(found, "transductive"))}
+        if any(len(events) for events, _ in found.ranks):
+            terms |= ranking_terms(*torch.cat([values for _, values in found.ranks]).numpy().T)
+        return terms
 
     def _measure(self, positive: np.ndarray, negative: np.ndarray) -> dict[str, float]:
         if not len(positive):
@@ -114,14 +122,21 @@ class LinkPrediction(Task):
         return PastPairs(self.graph, MachineCache(self.config.cache))
 
     @cached_property
-    def _ranking(self) -> Ranking:
-        return Ranking(self.config, self.graph, self.splits)
+    def _rankings(self) -> list[Ranking]:
+        return [Ranking(self.config, self.graph, self.stream, "destination")]
 
     @cached_property
     def _inductive_destinations(self) -> dict[str, Tensor]:
         pools = {}
         for period in ("validation", "test"):
             events = as_tensor(self.splits.periods[period])
-            inductive = event_slices(events, self.stream, self.splits)["inductive"]
+            inductive = is_inductive(events, self.stream, self.splits)
             pools[period] = self.stream.dst[events[inductive]].unique()
         return pools
+
+
+def _scores(found: Findings, part: str) -> tuple[np.ndarray, np.ndarray]:
+    """Of each event's true pair, and of the false one that this slice sets against it."""
+    own_column = part in ("inductive", "unseen")
+    negatives = found.extras.get("negatives", found.outcomes[:, 1:])[:, -1 if own_column else 0]
+    return found.outcomes[:, 0].numpy(), negatives.numpy()

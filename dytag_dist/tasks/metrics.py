@@ -4,20 +4,39 @@ import numpy as np
 
 BINARY_METRICS = ("ap", "auc", "accuracy")
 CLASS_METRICS = ("f1", "precision", "recall", "accuracy")
-_HITS = (1, 3, 10)
-RANKING_METRICS = ("mrr", *(f"hits@{k}" for k in _HITS))
+_HITS, _TOP = (1, 3, 10), 10
+RANKING_METRICS = ("mrr", *(f"hits@{k}" for k in _HITS), f"ndcg@{_TOP}", "tgb_mrr")
 
 
 def binary_metrics(positive: np.ndarray, negative: np.ndarray) -> dict[str, float]:
     """From the logits of true cases and of false ones."""
-    thresholds, ranks = np.unique(-np.concatenate([positive, negative]), return_inverse=True)
-    hits, misses = (np.bincount(part, minlength=len(thresholds)) for part in np.split(ranks, [len(positive)]))
-    found, wrong = hits.cumsum(), misses.cumsum()
+    true, false = np.sort(-positive), np.sort(-negative)  # the best first, and NaN last
+    found, wrong = true.searchsorted(true, "right"), false.searchsorted(true, "right")
     return {
-        "ap": float(hits @ (found / (found + wrong)) / len(positive)),
-        "auc": float(misses @ (found - hits / 2) / len(positive) / len(negative)),
-        "accuracy": float(((positive > 0).sum() + (negative <= 0).sum()) / len(ranks)),
+        "ap": float(np.mean(found / (found + wrong))),
+        "auc": float(1 - np.mean(wrong + false.searchsorted(true)) / 2 / len(false)),
+        "accuracy": float(((positive > 0).sum() + (negative <= 0).sum()) / (len(true) + len(false))),
     }
+
+
+def auc_terms(positive: np.ndarray, negative: np.ndarray) -> np.ndarray:
+    """For each event, with its true and its false case: terms with the AUC's mean and variance (DeLong)."""
+
+    def ahead(cases: np.ndarray, others: np.ndarray) -> np.ndarray:
+        order, ordered, shares = (-cases).argsort(), np.sort(-others), np.empty(len(cases))
+        places = (ordered.searchsorted(-cases[order], side) for side in ("left", "right"))
+        shares[order] = 1 - sum(places) / 2 / len(others)
+        return shares
+
+    of_true, of_false = ahead(positive, negative), 1 - ahead(negative, positive)
+    return of_true + of_false - of_false.mean()
+
+
+def paired_difference(own: np.ndarray, other: np.ndarray) -> dict[str, float]:
+    """From two scorers' terms for the same events."""
+    gaps = own - other
+    error = gaps.std(ddof=1) / np.sqrt(len(gaps)) if len(gaps) > 1 else 1.0  # one event settles nothing
+    return {"difference": float(gaps.mean()), "standard_error": float(error)}
 
 
 def class_metrics(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
@@ -44,9 +63,21 @@ def one_against_rest_auc(labels: np.ndarray, scores: np.ndarray) -> dict[str, fl
     return {"auc": float(np.mean(areas))}
 
 
-def ranking_metrics(above: np.ndarray, tied: np.ndarray) -> dict[str, float]:
-    """From how many rivals beat, and tie with, each true case. Means over every order of the ties."""
+def ranking_terms(above: np.ndarray, tied: np.ndarray) -> dict[str, np.ndarray]:
+    """Each case's figures, from how many rivals beat it and tie with it.
+
+    They are means over every order of the ties, but for `tgb_mrr`, which takes the mean rank.
+    """
     places = tied + 1
-    harmonic = np.append(0, np.cumsum(1 / np.arange(1, (above + places).max() + 1)))
-    sums = [harmonic[above + places] - harmonic[above], *((k - above).clip(0, places) for k in _HITS)]
-    return {name: float(np.mean(total / places)) for name, total in zip(RANKING_METRICS, sums, strict=True)}
+    ranks = np.arange(1, (above + places).max(initial=0) + 1)
+
+    def mean_gain(gains: np.ndarray) -> np.ndarray:
+        totals = np.append(0, np.cumsum(gains))
+        return (totals[above + places] - totals[above]) / places
+
+    gains = [1 / ranks, *(ranks <= k for k in _HITS), (ranks <= _TOP) / np.log2(1 + ranks)]
+    return dict(zip(RANKING_METRICS, [*map(mean_gain, gains), 1 / (1 + above + tied / 2)], strict=True))
+
+
+def ranking_metrics(above: np.ndarray, tied: np.ndarray) -> dict[str, float]:
+    return {name: float(terms.mean()) for name, terms in ranking_terms(above, tied).items()}

@@ -1,50 +1,150 @@
-"""Rank each event's destination among sampled false ones."""
+"""Which events are ranked, and against which rivals. One end of an event asks, and the other is ranked."""
 
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dytag_dist.config import Config
 from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
+from dytag_dist.graph.compiled import compiled
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.negatives import Rivals
-from dytag_dist.graph.splits import Splits
-from dytag_dist.tasks.base import ExtraPairs
+from dytag_dist.graph.splits import distinct_nodes
+from dytag_dist.graph.stream import Stream
 from dytag_dist.tasks.metrics import RANKING_METRICS
 
+RankedEnd = Literal["destination", "source"]
 _DEFAULT_CANDIDATES = 100
 _RIVALS, _SAMPLE = -2, -3  # keys that no epoch has
 
 
+def selects_by_rank(config: Config) -> bool:
+    return str(config.eval.metric).rpartition(".")[2] in RANKING_METRICS
+
+
+def asks_for_ranks(config: Config) -> bool:
+    settings = config.eval
+    return bool(
+        selects_by_rank(config) or settings.candidates or settings.ranked_events or settings.exclude_linked
+    )
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Some events' true nodes, and a block of the nodes that those are ranked against."""
+
+    events: Tensor  # ascending
+    askers: Tensor
+    true: Tensor
+    others: Tensor  # [events, width], or [1, width] where all events have the same
+    is_rival: Tensor  # [events, width]; False where a node is left out
+
+    @property
+    def nodes(self) -> Tensor:
+        """[events, 1 + width], the true one first."""
+        return torch.cat([self.true[:, None], self.others.expand_as(self.is_rival)], dim=1)
+
+
 class Ranking:
-    def __init__(self, config: Config, graph: GraphArrays, splits: Splits) -> None:
-        self.config, self.graph, self.splits = config, graph, splits
-        self.selects = str(config.eval.metric).rpartition(".")[2] in RANKING_METRICS
-        self.is_asked_for = bool(self.selects or config.eval.candidates or config.eval.ranked_events)
-        self.count = min(config.eval.candidates or _DEFAULT_CANDIDATES, max(1, len(splits.destinations) - 1))
+    def __init__(
+        self, config: Config, graph: GraphArrays, stream: Stream, end: RankedEnd = "destination"
+    ) -> None:
+        self.config, self.graph, self.stream, self.end = config, graph, stream, end
+        ends = (stream.src, stream.dst)
+        self.asking, self.ranked = ends if end == "destination" else ends[::-1]  # of each event
+        self.is_whole = config.eval.candidates == "all"
+        self._marks = np.full(graph.nodes, -1)
 
-    def pairs(self, events: Tensor) -> ExtraPairs:
+    @cached_property
+    def catalogue(self) -> Tensor:
+        """Sorted. Where nodes take both roles, the whole catalogue is every node."""
+        nodes = distinct_nodes(self.ranked.numpy())
+        if self.is_whole and np.isin(distinct_nodes(self.asking.numpy()), nodes, kind="table").any():
+            return torch.arange(self.graph.nodes)
+        return torch.from_numpy(nodes)
+
+    @property
+    def width(self) -> int:
+        """How many nodes each true one is set against, before any is left out."""
+        if (count := self.config.eval.candidates) == "all":
+            return len(self.catalogue)
+        return min(count or _DEFAULT_CANDIDATES, max(1, len(self.catalogue) - 1))
+
+    def sample(self, events: Tensor) -> Tensor:
+        """Those to rank. With linked nodes left out, a repeat has no right answer, and so is not asked."""
+        if self.config.eval.exclude_linked:
+            stream = self.stream
+            assert stream.pairs is not None
+            cuts = stream.cuts(stream.time[events])
+            events = events[stream.pairs.earliest(stream.src[events], stream.dst[events], cuts) < 0]
         shuffled = events[keyed_integers(self.config.split.seed, _SAMPLE, events).argsort()]
-        sample = shuffled[: self.config.eval.ranked_events].sort().values
-        return ExtraPairs(sample, 1 + self.count, self.candidates, standings)
+        return shuffled[: self.config.eval.ranked_events].sort().values
 
-    def candidates(self, events: Tensor) -> Tensor:
-        """The true destination first, and again in each slot that has no rival."""
-        true = torch.from_numpy(self.graph.dst)[events, None]
-        draws = keyed_integers(self.config.split.seed, _RIVALS, events)
-        rivals = self._rivals.draw(events, draws, self.count)
-        return torch.cat([true, torch.where(rivals < 0, true, rivals)], dim=1)
+    def candidates(self, events: Tensor, block: slice = slice(None)) -> Candidates:
+        """`block` is a part of the `width` columns."""
+        stream, askers, true = self.stream, self.asking[events], self.ranked[events]
+        if self.is_whole:
+            others = self.catalogue[None, block]
+        else:
+            draws = keyed_integers(self.config.split.seed, _RIVALS, events)
+            rivals = self._rivals.draw(events, draws, self.width)[:, block]
+            others = torch.where(rivals < 0, true[:, None], rivals)
+        is_rival = np.empty((len(events), others.shape[1]), bool)
+        given = (stream.index.keys, stream.time, self.asking, self.ranked, events, others)
+        arrays = [each.contiguous().numpy() for each in given]
+        _find_rivals(*arrays, self.config.eval.exclude_linked, self.is_whole, self._marks, is_rival)
+        return Candidates(events, askers, true, others, torch.from_numpy(is_rival))
 
     @cached_property
     def _rivals(self) -> Rivals:
         cache = MachineCache(self.config.cache)
-        return Rivals(self.graph, self.splits.destinations, self.config.split.seed, cache)
+        return Rivals(self.graph, self.catalogue, self.config.split.seed, cache, self.end == "source")
 
 
-def standings(logits: Tensor, candidates: Tensor) -> Tensor:
-    """[events, 2]: how many rivals beat the true destination, and how many tie with it. NaN never wins."""
-    scores, is_rival = logits[..., 0], candidates != candidates[:, :1]
-    above, tied = ~(scores <= scores[:, :1]), scores == scores[:, :1]
-    return torch.stack([(above & is_rival).sum(1), (tied & is_rival).sum(1)], dim=1)
+@compiled
+def _find_rivals(
+    keys: np.ndarray,
+    time: np.ndarray,
+    asking: np.ndarray,
+    ranked: np.ndarray,
+    events: np.ndarray,
+    others: np.ndarray,
+    exclude_linked: bool,
+    exclude_asker: bool,
+    marks: np.ndarray,
+    is_rival: np.ndarray,
+) -> None:
+    """A node that an event leaves out is marked with that event, so no mark has to be wiped."""
+    stride = len(time) + 1
+    for row, event in enumerate(events):
+        asker, nodes = asking[event], others[row % len(others)]
+        base = asker * stride
+        start = np.searchsorted(keys, base)
+        now = np.searchsorted(keys, base + np.searchsorted(time, time[event]))
+        end = np.searchsorted(keys, base + np.searchsorted(time, time[event], side="right"))
+        for key in keys[start if exclude_linked else now : end]:
+            if asking[key - base] == asker:
+                marks[ranked[key - base]] = event
+        for column, node in enumerate(nodes):
+            is_rival[row, column] = marks[node] != event
+            # As in `recommend`, a node is offered to itself only once it has made a self-loop.
+            if node == asker and exclude_asker and is_rival[row, column]:
+                place = now - 1
+                while place >= start and asking[keys[place] - base] != ranked[keys[place] - base]:
+                    place -= 1
+                is_rival[row, column] = place >= start
+
+
+def standings(scores: Tensor, is_rival: Tensor) -> Tensor:
+    """[..., events, 2]: how many rivals beat the true node, and how many tie with it. NaN never wins.
+
+    From [..., events, 1 + width] scores. The standings against several blocks add up.
+    """
+    true, others = scores[..., :1], scores[..., 1:]
+    above, tied = ~(others <= true) & is_rival, (others == true) & is_rival
+    return torch.stack([above.sum(-1, dtype=torch.int32), tied.sum(-1, dtype=torch.int32)], dim=-1).long()

@@ -1,19 +1,25 @@
 """Scoring periods of the stream with frozen weights, always in fp32."""
 
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dytag_dist.distributed.coordinator import Coordinator
-from dytag_dist.graph.batches import as_tensor
+from dytag_dist.graph.batches import EventBatch, as_tensor
 from dytag_dist.models.base import Output
 from dytag_dist.runs.checkpoints import Checkpoint
 from dytag_dist.store.memory import NodeMemory
-from dytag_dist.tasks.base import Metrics
+from dytag_dist.tasks.base import Findings, Metrics
+from dytag_dist.tasks.metrics import paired_difference
+from dytag_dist.training.baselines import rule_findings
+from dytag_dist.training.candidate_scores import candidate_scorer
 from dytag_dist.training.extra_pairs import ExtraScorer, Outcomes
 from dytag_dist.training.loader import BatchLoader, WorkerBatch
+from dytag_dist.training.passes import events_at_once
+from dytag_dist.training.ranks import Ranks
 from dytag_dist.training.workspace import Workspace
 
 
@@ -23,7 +29,7 @@ class Evaluator:
     def __init__(self, workspace: Workspace, coordinator: Coordinator) -> None:
         self.workspace, self.coordinator = workspace, coordinator
 
-    def final_figures(self, checkpoint: Checkpoint) -> dict[str, Metrics]:
+    def final_figures(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """From the stored checkpoint alone, so that evaluating it again gives the same figures."""
         workspace, config = self.workspace, self.workspace.config
         workspace.model.load_state_dict(checkpoint.weights())
@@ -34,8 +40,20 @@ class Evaluator:
                 memory.freeze(workspace.model.eval().message_update)
         else:
             memory = self.replay()
-        periods = ("validation", "test") if config.eval.test else ("validation",)
-        return {period: self.measure(period, memory) for period in periods}
+        task = workspace.task
+        figures: dict[str, Any] = {}
+        for period in ("validation", "test") if config.eval.test else ("validation",):
+            found = self.findings(period, workspace.splits.periods[period], memory)
+            figures[period] = task.metrics(found)
+            if task.has_rules:
+                terms = task.terms(found)
+                for rule, its in rule_findings(workspace, self.coordinator, period, found).items():
+                    margins = {
+                        name: paired_difference(terms[name], each) for name, each in task.terms(its).items()
+                    }
+                    figures.setdefault("baselines", {}).setdefault(rule, {})[period] = task.metrics(its)
+                    figures.setdefault("margins", {}).setdefault(rule, {})[period] = margins
+        return figures
 
     def replay(self, start: int = 0) -> NodeMemory | None:
         """Fresh memory, brought from event `start` to the end of the training period."""
@@ -55,35 +73,59 @@ class Evaluator:
     def measure(
         self, period: str, memory: NodeMemory | None, limit: int | None = None, *, selecting: bool = False
     ) -> Metrics:
-        """`memory` has reached the period's start, and is carried through its first `limit` events."""
-        task, events = self.workspace.task, self.workspace.splits.periods[period][:limit]
-        extras = task.extra_pairs(as_tensor(events), period, selecting=selecting)
-        scorers = {name: ExtraScorer(self.workspace, pairs) for name, pairs in extras.items()}
-        outcomes = self.outcomes(period, events, memory, scorers.values())
-        return task.metrics(
-            as_tensor(events), outcomes, {name: each.found() for name, each in scorers.items()}
-        )
+        """On the period's first `limit` events."""
+        events = self.workspace.splits.periods[period][:limit]
+        return self.workspace.task.metrics(self.findings(period, events, memory, selecting=selecting))
 
-    def outcomes(
-        self, period: str, events: range, memory: NodeMemory | None, scorers: Iterable[ExtraScorer] = ()
-    ) -> Tensor:
-        workspace, task = self.workspace, self.workspace.task
+    def findings(
+        self, period: str, events: range, memory: NodeMemory | None, *, selecting: bool = False
+    ) -> Findings:
+        """`memory` has reached the first of the events, and is carried through them."""
+        workspace, task, outcomes = self.workspace, self.workspace.task, Outcomes()
+        extras = {name: ExtraScorer(workspace, pairs) for name, pairs in task.extra_pairs(period).items()}
+        ranks = [
+            Ranks(candidate_scorer(workspace, ranking), ranking.sample(as_tensor(events)))
+            for ranking in task.rankings(selecting=selecting)
+        ]
         loader = workspace.loader(partial(task.evaluation_candidates, period=period))
-        outcomes = Outcomes()
         for inputs, output in self.outputs(loader, events, memory, period):
             assert output.logits is not None
             outcomes.add(inputs.events, task.outcomes(output.logits))
-            for scorer in scorers:
+            for scorer in extras.values():
                 scorer.score(inputs.batch, memory)
-        return outcomes.gather(workspace.group)
+            if memory is not None:
+                self._rank(ranks, self._memory_serves_until(inputs.batch), memory, period)
+        self._rank(ranks, events.stop, memory, period)
+        return Findings(
+            as_tensor(events),
+            outcomes.gather(workspace.group),
+            {name: scorer.outcomes.gather(workspace.group) for name, scorer in extras.items()},
+            [each.found() for each in ranks],
+        )
 
     @torch.no_grad()
     def outputs(
         self, loader: BatchLoader, events: Tensor | range, memory: NodeMemory | None, stage: str
     ) -> Iterator[tuple[WorkerBatch, Output]]:
         model = self.workspace.model.eval()
-        schedule = self.workspace.schedule(events, self.workspace.config.eval.batch_size)
+        schedule = self.workspace.schedule(events, self._batch_size)
         for done, inputs in enumerate(loader.over(schedule, memory), 1):
             yield inputs, inputs.run(model, memory)
             self.coordinator.advance(stage, done, len(schedule))
             self.coordinator.stop_if_asked()
+
+    @cached_property
+    def _batch_size(self) -> int:
+        return events_at_once(self.workspace)
+
+    def _rank(self, ranks: list[Ranks], stop: int, memory: NodeMemory | None, period: str) -> None:
+        for each in ranks:
+            for done, total in each.rank_until(stop, memory):
+                if done < total:  # so a short stretch leaves the period's own progress on show
+                    self.coordinator.advance(f"ranking {period}", done, total)
+                    self.coordinator.stop_if_asked()
+
+    def _memory_serves_until(self, batch: EventBatch) -> int:
+        """A window holds whole timestamps, so the batch's last can be ranked at one go."""
+        last, time = int(batch.events[-1]), self.workspace.graph.time
+        return int(time.searchsorted(time[last], "right")) if self.workspace.config.rules.causal else last + 1

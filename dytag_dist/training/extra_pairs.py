@@ -1,4 +1,4 @@
-"""Scoring a task's extra pairs beside the batches of an evaluation, a bounded number at a time."""
+"""Scoring a task's extra pairs beside the batches of an evaluation."""
 
 import torch
 from torch import Tensor
@@ -40,23 +40,16 @@ class Outcomes:
 
 
 class ExtraScorer:
-    """Memory is frozen within a window, so any part of a batch can be scored again against it."""
+    """Memory is frozen within a window, so a batch can be scored again against it."""
 
     def __init__(self, workspace: Workspace, pairs: ExtraPairs) -> None:
-        self.workspace, self.pairs, self.outcomes = workspace, pairs, Outcomes()
+        self.workspace, self.outcomes = workspace, Outcomes()
         self.loader = workspace.loader(pairs.candidates, sources=pairs.sources)
-        self.size = max(1, 2 * workspace.config.eval.batch_size // pairs.width)
 
     @torch.no_grad()
     def score(self, batch: EventBatch, memory: NodeMemory | None) -> None:
         """`memory` has the batch's window open, and nothing is written to it. A collective."""
-        first, end = torch.searchsorted(self.pairs.events, batch.events[[0, -1]] + torch.arange(2)).tolist()
-        events = self.pairs.events[first:end]
-        parts = (events[start : start + self.size] for start in range(0, len(events), self.size))
-        for inputs in self.loader.over((EventBatch(part, batch.window) for part in parts), memory):
-            logits, queries = inputs.score(self.workspace.model, memory).logits, inputs.queries
+        for inputs in self.loader.over([batch], memory):
+            logits = inputs.score(self.workspace.model, memory).logits
             assert logits is not None
-            self.outcomes.add(inputs.events, self.pairs.outcomes(logits, queries.nodes[queries.dst.queries]))
-
-    def found(self) -> tuple[Tensor, Tensor]:
-        return self.pairs.events, self.outcomes.gather(self.workspace.group)
+            self.outcomes.add(inputs.events, self.workspace.task.outcomes(logits))

@@ -110,7 +110,16 @@ def _conditions(workspace: Workspace, progress: Progress) -> dict[str, Any]:
         "task": config.task.name,
         "protocol": config.protocol,
         **workspace.task.conditions(),
+        "periods": _periods(workspace),
         "precision": progress.precision,
         "waived_guarantees": list(waived),
         "waived_by": waived,
+    }
+
+
+def _periods(workspace: Workspace) -> dict[str, dict[str, Any]]:
+    time, show = workspace.graph.time, workspace.data.dataset.manifest.time.show
+    return {
+        name: {"first": show(time[each[0]].item()), "last": show(time[each[-1]].item()), "events": len(each)}
+        for name, each in workspace.splits.periods.items()
     }

@@ -39,7 +39,7 @@ def final_scores(config):
     workspace = open_workspace(config)
     workspace.model.load_state_dict(Checkpoints(RunFolder(config.run.dir).checkpoints).newest().weights())
     events, memory = workspace.splits.periods["validation"], workspace.new_memory()
-    return evaluator(workspace).outcomes("validation", events, memory).numpy()
+    return evaluator(workspace).findings("validation", events, memory).outcomes.numpy()
 
 
 def assert_same_runs(gloo, dataset, folder, model, changes, worker_counts):

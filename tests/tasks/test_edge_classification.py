@@ -6,6 +6,7 @@ from sklearn.metrics import precision_recall_fscore_support
 
 from dytag_dist.errors import ConfigError, DataError
 from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.tasks.base import Findings
 from tests.support.runs import figures, open_workspace, step_values, tiny_config, train
 from tests.support.scoring import evaluator
 
@@ -42,7 +43,7 @@ def test_an_event_that_states_its_own_label_gives_nothing_away(model, write_labe
         workspace = open_workspace(tiny_config(dataset, tmp_path / "run", model, EDGES))
         workspace.task.outcomes = lambda logits: logits
         scorer = evaluator(workspace)
-        logits.append(scorer.outcomes("validation", range(210, 260), scorer.replay()))
+        logits.append(scorer.findings("validation", range(210, 260), scorer.replay()).outcomes)
     torch.testing.assert_close(logits[0][:12], logits[1][:12])
     assert not torch.allclose(*logits)
 
@@ -50,7 +51,7 @@ def test_an_event_that_states_its_own_label_gives_nothing_away(model, write_labe
 def test_figures_are_those_of_scikit_learn_on_the_labelled_events(write_labelled, tmp_path):
     workspace = open_workspace(tiny_config(write_labelled(sparse_labels), tmp_path / "run", changes=EDGES))
     labels, events, predicted = workspace.graph.label, torch.arange(210, 300), torch.arange(90) % 3
-    found = workspace.task.metrics(events, predicted)["transductive"]
+    found = workspace.task.metrics(Findings(events, predicted))["transductive"]
     known, truth = labels[:210][labels[:210] >= 0], labels[210:][labels[210:] >= 0]
     majority = DummyClassifier().fit(known[:, None], known).predict(truth[:, None])
     for prefix, guess in (("", predicted[labels[210:] >= 0]), ("majority_", majority)):

@@ -48,10 +48,8 @@ def test_ranking_in_small_parts_equals_scoring_all_candidates_at_once(protocol, 
     changes = {"protocol": protocol, "eval.candidates": 12, "eval.batch_size": 14}
     workspace = open_workspace(tiny_config(small_dataset, tmp_path, "mpfa", changes))
     period = workspace.splits.periods["validation"]
-    candidates = workspace.task.extra_pairs(as_tensor(period), "validation", selecting=False)[
-        "ranks"
-    ].candidates
-    loader = workspace.loader(candidates)
+    (ranking,) = workspace.task.rankings(selecting=False)
+    loader = workspace.loader(lambda events: ranking.candidates(events).nodes)
     outputs = evaluator(workspace).outputs(loader, period, evaluator(workspace).replay(), "validation")
     scores = torch.cat([output.logits[..., 0] for _, output in outputs])
     ranks = (scores >= scores[:, :1]).sum(1).numpy()
@@ -77,8 +75,11 @@ def test_one_score_for_all_ranks_as_chance(tmp_path):
 
 
 def test_a_score_that_is_no_number_ranks_last_and_an_empty_slot_is_no_rival():
-    logits = torch.tensor([[torch.nan, 0, 0, 0], [1, 1, 1, 2]])[..., None]
-    assert standings(logits, torch.tensor([[5, 6, 7, 8], [5, 5, 7, 8]])).tolist() == [[3, 0], [1, 1]]
+    scores, is_rival = (
+        torch.tensor([[torch.nan, 0, 0, 0], [1, 1, 1, 2]]),
+        torch.tensor([[1, 1, 1], [0, 1, 1]]),
+    )
+    assert standings(scores, is_rival.bool()).tolist() == [[3, 0], [1, 1]]
 
 
 @pytest.mark.parametrize("protocol", ["strict", "published"])

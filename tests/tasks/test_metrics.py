@@ -4,7 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
-from dytag_dist.tasks.metrics import binary_metrics, class_metrics, one_against_rest_auc, ranking_metrics
+from dytag_dist.tasks.metrics import (
+    auc_terms,
+    binary_metrics,
+    class_metrics,
+    one_against_rest_auc,
+    paired_difference,
+    ranking_metrics,
+)
 
 # Few distinct values, so that most scores tie.
 SCORES = st.lists(st.integers(-2, 2) | st.floats(-2, 2, width=32), min_size=1, max_size=30).map(np.float32)
@@ -46,6 +53,7 @@ def test_ranking_metrics_agree_with_scikit_learn_without_ties():
     expected = {"mrr": sk.label_ranking_average_precision_score(truth, scores)} | {
         f"hits@{k}": sk.top_k_accuracy_score(np.zeros(200), scores, k=k, labels=range(15)) for k in (1, 3, 10)
     }
+    expected |= {"ndcg@10": sk.ndcg_score(truth, scores, k=10), "tgb_mrr": expected["mrr"]}
     assert ranking_metrics((scores > scores[:, :1]).sum(1), np.zeros(200, int)) == pytest.approx(expected)
 
 
@@ -54,6 +62,20 @@ def test_ties_give_the_mean_over_the_places_that_they_share(above, tied):
     ranks = np.arange(above + 1, above + tied + 2)
     expected = {"mrr": np.mean(1 / ranks)} | {f"hits@{k}": np.mean(ranks <= k) for k in (1, 3, 10)}
     found = ranking_metrics(np.array([above]), np.array([tied]))
-    assert found == pytest.approx(expected)
     scores = [[0] * (tied + 1) + [1] * above + [-1]]
+    expected["ndcg@10"] = sk.ndcg_score([np.arange(len(scores[0])) == 0], scores, k=10)
+    assert found == pytest.approx(expected | {"tgb_mrr": 1 / np.mean(ranks)})
     assert found["hits@1"] == pytest.approx(sk.dcg_score([np.arange(len(scores[0])) == 0], scores, k=1))
+
+
+def test_the_error_of_a_difference_in_auc_is_its_spread_over_samples():
+    random, found = np.random.default_rng(0), []
+    for _ in range(400):
+        true, false = random.normal([[1], [0]], size=(2, 200))
+        noisy = [np.round(each + random.normal(size=200)) for each in (true, false)]
+        found.append(paired_difference(auc_terms(true, false), auc_terms(*noisy)))
+    assert auc_terms(*noisy).mean() == pytest.approx(
+        sk.roc_auc_score(np.repeat([1, 0], 200), np.hstack(noisy))
+    )
+    spread = np.std([each["difference"] for each in found])
+    assert np.mean([each["standard_error"] for each in found]) == pytest.approx(spread, rel=0.1)

@@ -11,6 +11,7 @@ from dytag_dist.graph.batches import EventBatch
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.resolving import resolve
 from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.tasks.base import Findings
 from tests.support.runs import (
     LINK_MODELS,
     assert_same_figures,
@@ -97,7 +98,7 @@ def test_auc_keeps_the_order_of_confident_scores(small_dataset, tmp_path):
     workspace = open_workspace(tiny_config(small_dataset, tmp_path, changes=NODES))
     task, events = workspace.task, torch.arange(200, 240)
     logits = torch.stack([torch.full((40,), 25.0), task.labels[events] / 10], dim=1)[:, None]
-    assert task.metrics(events, task.outcomes(logits))["transductive"]["auc"] == 1
+    assert task.metrics(Findings(events, task.outcomes(logits)))["transductive"]["auc"] == 1
 
 
 def test_a_validation_period_of_one_class_is_named_as_the_cause(write_labelled, tmp_path):

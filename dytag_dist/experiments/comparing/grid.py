@@ -13,7 +13,7 @@ from dytag_dist.config.base import matches
 from dytag_dist.config.compare import MAX_CELLS, CompareConfig, Named
 from dytag_dist.config.training import ModelConfig
 from dytag_dist.errors import ConfigError, DytagError
-from dytag_dist.experiments.comparing.results import RUNS, Row
+from dytag_dist.experiments.comparing.results import RANKING_KEYS, RUNS, Row
 from dytag_dist.experiments.comparing.significance import pairs_needed
 from dytag_dist.models.registry import model_class, model_settings
 from dytag_dist.runs.resolving import full_metric
@@ -26,7 +26,7 @@ _SHARED_KEYS = (
 )
 _DATASET_KEYS = ("data.path", "data.version")
 # A sweep's points stand on one curve, so they must measure the same thing.
-CONDITION_KEYS = ("protocol", "split.*", "eval.negatives", "eval.candidates", "eval.ranked_events")
+CONDITION_KEYS = ("protocol", "split.*", "eval.negatives", *RANKING_KEYS)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ class PlannedRun:
     cells: list[Cell] = field(default_factory=list)  # several, where sweeps meet
 
     def record(self, metrics: dict[str, Any], period: str) -> None:
-        parts = metrics[period].items()
-        figures = {f"{part}.{name}": value for part, each in parts for name, value in each.items()}
+        figures = dict(dotted(metrics[period]))
+        baselines = {rule: dict(dotted(each[period])) for rule, each in metrics.get("baselines", {}).items()}
         curve = [[entry["epoch"], entry["value"]] for entry in self.folder.validations()]
         seconds = (
             metrics["train_seconds"] * metrics["epoch_steps"] / metrics["steps"] if metrics["steps"] else None
@@ -32,7 +32,7 @@ class PlannedRun:
         for cell in self.cells:
             cell.figures, cell.curve, cell.selected_by = figures, curve, self.config.eval.metric
             cell.waived, cell.device = metrics["waived_guarantees"], metrics["device"]
-            cell.seconds_per_epoch = seconds
+            cell.seconds_per_epoch, cell.baselines = seconds, baselines
             cell.memory_bytes = memory["bytes"] if memory.get("steps") == metrics["steps"] else None
 
 

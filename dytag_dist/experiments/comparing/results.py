@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from dytag_dist.runs.folders import JobFolder
+from dytag_dist.tasks.metrics import RANKING_METRICS
 
 RUNS = "runs"
-TABLES = ("results.md", "results.tex", "results.csv", "runs.csv", "tests.csv")
+TABLES = ("results.md", "results.tex", "results.csv", "runs.csv", "tests.csv", "rules.csv")
+RANKING_KEYS = ("eval.candidates", "eval.ranked_events", "eval.exclude_linked")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Cell:
     memory_bytes: int | None = None
     device: str | None = None
     error: str | None = None
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)  # each simple rule's `figures`
 
     @property
     def label(self) -> str:
@@ -94,7 +97,25 @@ class Results:
         for dataset in self.datasets:
             own, usual = (self.runs[each, dataset][0].conditions for each in (row, self.reference_of(row)))
             other |= {key: value for key, value in own.items() if value != usual.get(key)}
-        return other
+        ranks = any(metric.rpartition(".")[2] in RANKING_METRICS for metric in self.metrics)
+        return {key: value for key, value in other.items() if ranks or key not in RANKING_KEYS}
+
+    def baselines(self, dataset: str) -> dict[str, dict[str, float]]:
+        """The simple rules' figures, under the reference's conditions. No seed or model changes them."""
+        rows = (
+            self.reference_of(self.rows[0]),
+            *(row for row in self.rows if not self.other_conditions(row)),
+        )
+        return next(
+            (cell.baselines for row in rows for cell in self.runs[row, dataset] if cell.baselines), {}
+        )
+
+    @property
+    def rules(self) -> list[str]:
+        return list(dict.fromkeys(rule for dataset in self.datasets for rule in self.baselines(dataset)))
+
+    def rule_figure(self, rule: str, dataset: str, metric: str) -> float | None:
+        return self.baselines(dataset).get(rule, {}).get(metric)
 
     def leaks(self, row: Row) -> bool:
         return any(cell.leaks for dataset in self.datasets for cell in self.runs[row, dataset])

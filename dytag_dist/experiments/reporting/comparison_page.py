@@ -22,8 +22,9 @@ from dytag_dist.experiments.reporting.charts import (
     short,
     whole_ticks,
 )
-from dytag_dist.experiments.reporting.comparison_tables import marked, metric_title, values
+from dytag_dist.experiments.reporting.comparison_tables import marked, values
 from dytag_dist.experiments.reporting.page import Page, PageSection
+from dytag_dist.experiments.reporting.run_figures import metric_title
 
 _MOST_CURVES = 28  # that colours and dashes can tell apart
 

@@ -7,21 +7,16 @@ from typing import Any
 
 from dytag_dist.experiments.comparing.results import TABLES, Cell, Results, Row
 from dytag_dist.experiments.comparing.significance import LEVEL, Verdict, verdicts
+from dytag_dist.experiments.reporting.run_figures import RULE_TITLES, metric_title
 from dytag_dist.experiments.reporting.tables import Strong, Table, as_latex, as_markdown
 from dytag_dist.spreadsheets import as_csv
 
 MAX_COLUMNS = 6  # beyond which each metric gets a table of its own
 _COSTS = ("seconds_per_epoch", "memory_bytes")
-_SHORT_NAMES = {"ap": "AP", "auc": "AUC", "mrr": "MRR", "f1": "F1"}
 _PAIRS = {
     "runs": "A pair is one seed on one dataset, so a finding holds for these datasets only.",
     "datasets": "A pair is one dataset's mean, so a finding extends to datasets like these.",
 }
-
-
-def metric_title(metric: str) -> str:
-    part, _, measure = metric.rpartition(".")
-    return f"{part} {_SHORT_NAMES.get(measure, measure)}".strip()
 
 
 def values(cells: list[Cell], measure: str) -> list[float]:
@@ -67,6 +62,7 @@ def table_files(results: Results) -> dict[str, str]:
         _csv(list(_summary_records(results))),
         _csv(list(_run_records(results))),
         as_csv(_test_rows(results, tests)),
+        as_csv(_rule_rows(results)),
     )
     return dict(zip(TABLES, contents, strict=True))
 
@@ -75,13 +71,30 @@ def _result_table(results: Results, metrics: list[str]) -> Table:
     columns = [(dataset, metric) for dataset in results.datasets for metric in metrics]
     cells = [_column(results, dataset, metric) for dataset, metric in columns]
     rows = [[marked(results, row), *line] for row, *line in zip(results.rows, *cells, strict=True)]
+    for rule in results.rules:
+        found = (results.rule_figure(rule, *column) for column in columns)
+        rows.append(
+            [f"Rule: {RULE_TITLES[rule]}", *("–" if each is None else f"{100 * each:.2f}" for each in found)]
+        )
+    notes = [*_notes(results), *_rule_notes(results, columns)]
     title = f"{results.task.replace('_', ' ').capitalize()}, {results.period} period"
     if len(metrics) == 1:
-        return Table(
-            f"{title}: {metric_title(metrics[0])}", ["", *results.datasets], rows, notes=_notes(results)
-        )
+        return Table(f"{title}: {metric_title(metrics[0])}", ["", *results.datasets], rows, notes=notes)
     header = ["", *(metric_title(metric) for _, metric in columns)]
-    return Table(title, header, rows, ["", *(dataset for dataset, _ in columns)], _notes(results))
+    return Table(title, header, rows, ["", *(dataset for dataset, _ in columns)], notes)
+
+
+def _rule_notes(results: Results, columns: list[tuple[str, str]]) -> Iterator[str]:
+    rows = [row for row in results.rows if results.is_comparable(row)]
+    for dataset, metric in columns:
+        rules = {rule: results.rule_figure(rule, dataset, metric) for rule in results.rules}
+        if not (known := [(figure, rule) for rule, figure in rules.items() if figure is not None]):
+            continue
+        best, rule = max(known)
+        found = {row.label: values(results.runs[row, dataset], metric) for row in rows}
+        if behind := [label for label, each in found.items() if each and fmean(each) <= best]:
+            who = "every row" if len(behind) == len(rows) > 1 else "; ".join(behind)
+            yield f'No better than "{RULE_TITLES[rule]}" on {dataset}, by {metric_title(metric)}: {who}.'
 
 
 def _column(results: Results, dataset: str, metric: str) -> list[str]:
@@ -192,6 +205,13 @@ def _run_records(results: Results) -> Iterator[dict[str, Any]]:
             **{name: cell.figure(name) for name in names},
             **{name: getattr(cell, name) for name in (*_COSTS, "folder", "error")},
         }
+
+
+def _rule_rows(results: Results) -> Iterator[list[Any]]:
+    yield ["rule", "dataset", "measure", "value"]
+    for dataset in results.datasets:
+        for rule, figures in results.baselines(dataset).items():
+            yield from ([rule, dataset, *item] for item in figures.items())
 
 
 def _test_rows(results: Results, tests: list[Verdict]) -> Iterator[list[Any]]:

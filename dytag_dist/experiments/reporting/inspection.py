@@ -12,7 +12,7 @@ from dytag_dist.distributed.coordinator import Coordinator
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.runs.checkpoints import Checkpoint
 from dytag_dist.store.memory import NodeMemory
-from dytag_dist.tasks.slices import event_slices
+from dytag_dist.tasks.slices import is_inductive
 from dytag_dist.training.evaluator import Evaluator
 from dytag_dist.training.workspace import open_workspace
 
@@ -59,5 +59,5 @@ def _details(evaluator: Evaluator, events: range, memory: NodeMemory | None) -> 
     for inputs, output in evaluator.outputs(loader, events, memory, "inspecting"):
         for name, values in output.details.items():
             found[name].append(values[inputs.queries.true_ends()[0]].float().cpu())
-        inductive.append(event_slices(inputs.events, stream, workspace.splits)["inductive"].repeat(2))
+        inductive.append(is_inductive(inputs.events, stream, workspace.splits).repeat(2))
     return {name: torch.cat(parts).numpy() for name, parts in found.items()}, torch.cat(inductive).numpy()

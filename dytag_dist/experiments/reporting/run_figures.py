@@ -1,22 +1,94 @@
 """A run's figures as text, for the terminal and for its page alike."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from dytag_dist.config.evaluation import SLICE_MEANINGS
 
-def figure_rows(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """The measures' names, and for each slice that has events: its period, its name and its figures."""
-    parts = {
-        (period, part): figures
-        for period in ("validation", "test")
-        for part, figures in metrics.get(period, {}).items()
-        if figures["events"]
-    }
-    names = list(dict.fromkeys(name for figures in parts.values() for name in figures))
-    return names, [[*where, *(_number(each.get(name)) for name in names)] for where, each in parts.items()]
+RULE_TITLES = {
+    "popular": "popular lately",
+    "repeat": "repeat the last partners",
+    "covisitation": "co-visitation",
+}
+COUNTS = ("events", "ranked_events")
+_SHORT_NAMES = {
+    **{name: name.upper() for name in ("ap", "auc", "mrr", "f1", "ndcg@10")},
+    "tgb_mrr": "TGB's MRR",
+}
+_CLEAR = 2  # standard errors
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+def metric_title(metric: str) -> str:
+    part, _, measure = metric.rpartition(".")
+    return f"{part} {_SHORT_NAMES.get(measure, measure)}".strip()
+
+
+def measured_periods(metrics: dict[str, Any]) -> list[str]:
+    return [period for period in ("validation", "test") if period in metrics]
+
+
+def overall_rows(metrics: dict[str, Any], periods: Iterable[str]) -> tuple[list[str], list[list[str]]]:
+    """The measures' names, and rows of period, scorer and figures. Only `periods` get the rules' rows."""
+    rows, whole = {}, next(iter(SLICE_MEANINGS))
+    for period in measured_periods(metrics):
+        rows[period, metrics["model"]] = metrics[period][whole]
+        for rule, figures in metrics.get("baselines", {}).items() if period in periods else ():
+            rows[period, RULE_TITLES[rule]] = figures[period][whole]
+    names = [name for name in _names(rows.values()) if name not in COUNTS]
+    return names, [[*where, *_numbers(figures, names)] for where, figures in rows.items()]
+
+
+def slice_rows(
+    parts: Mapping[str, dict[str, Any]], only: Iterable[str] | None = None
+) -> tuple[list[str], list[list[str]]]:
+    """The measures' names; and for each slice that has events: its name, its meaning and its figures."""
+    parts = {part: figures for part, figures in parts.items() if figures["events"]}
+    names = [name for name in _names(parts.values()) if name not in COUNTS and (not only or name in only)]
+    names += [name for name in COUNTS if name in _names(parts.values())]
+    return names, [[part, SLICE_MEANINGS[part], *_numbers(figures, names)] for part, figures in parts.items()]
+
+
+def _names(rows: Iterable[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for figures in rows for name in figures))
+
+
+def _numbers(figures: dict[str, Any], names: list[str]) -> list[str]:
+    values = map(figures.get, names)
+    return [
+        "" if each is None else f"{each:,}" if isinstance(each, int) else f"{each:.4f}" for each in values
+    ]
+
+
+def method_notes(metrics: dict[str, Any]) -> list[str]:
+    notes = []
+    if "negatives" in metrics:
+        notes.append(
+            f"AP, AUC and accuracy are against {metrics['negatives']} negatives, one for each event."
+        )
+    if count := metrics.get("candidates"):
+        rivals = f"all {metrics['catalogue']:,}" if count == "all" else f"{count:,} false"
+        only_new = ", for new links only: the source's earlier ones are left out"
+        notes.append(f"Ranks are against {rivals} destinations{only_new * metrics.get('exclude_linked', 0)}.")
+    return notes
+
+
+def rule_verdict(metrics: dict[str, Any]) -> tuple[bool, str] | None:
+    """Whether the model clearly beats every simple rule in the last period, and a sentence that says so."""
+    if not metrics.get("margins"):
+        return None
+    period = measured_periods(metrics)[-1]
+    margins = {RULE_TITLES[rule]: periods[period] for rule, periods in metrics["margins"].items()}
+    measure = "mrr" if all("mrr" in each for each in margins.values()) else "auc"
+    found: dict[str, list[str]] = {"loses to": [], "ties with": [], "beats": []}
+    for title, each in sorted(margins.items(), key=lambda item: item[1][measure]["difference"]):
+        gap, error = each[measure]["difference"], each[measure]["standard_error"]
+        outcome = "ties with" if abs(gap) <= _CLEAR * error else "beats" if gap > 0 else "loses to"
+        found[outcome].append(f'"{title}" ({gap:+.4f} ± {error:.4f})')
+    by, wins = f"By {period} {metric_title(measure)}, the model", found.pop("beats")
+    if len(wins) == len(margins):
+        return True, f"{by} beats every simple rule; the nearest is {wins[0]}."
+    others = ", and ".join(f"{outcome} {' and '.join(rules)}" for outcome, rules in found.items() if rules)
+    return False, f"{by} does not beat the simple rules: it {others}."
 
 
 def waiver_notes(metrics: dict[str, Any]) -> list[str]:

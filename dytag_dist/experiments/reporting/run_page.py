@@ -8,15 +8,22 @@ from matplotlib.figure import Figure
 
 from dytag_dist.config import Config, to_yaml
 from dytag_dist.experiments.reporting.charts import COLORS, Chart, legend, look, panels, whole_ticks
-from dytag_dist.experiments.reporting.comparison_tables import metric_title
 from dytag_dist.experiments.reporting.page import Page, PageSection
-from dytag_dist.experiments.reporting.run_figures import figure_rows, waiver_notes
+from dytag_dist.experiments.reporting.run_figures import (
+    measured_periods,
+    method_notes,
+    metric_title,
+    overall_rows,
+    rule_verdict,
+    slice_rows,
+    waiver_notes,
+)
 from dytag_dist.experiments.reporting.tables import Table
 from dytag_dist.models.registry import model_class
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
 
-_MOST_POINTS = 400
+_MOST_POINTS, _MOST_SLICES = 400, 4
 _NOT_PENALTIES = ("step", "epoch", "loss", "grad_norm")
 Entries = list[dict[str, Any]]
 
@@ -24,6 +31,8 @@ Entries = list[dict[str, Any]]
 def run_page(run: RunFolder, inside: PageSection) -> Page:
     config, metrics = run.config(), run.metrics()
     warnings = waiver_notes(metrics) if metrics else ["This run has not finished."]
+    if (verdict := rule_verdict(metrics or {})) and not verdict[0]:
+        warnings.append(verdict[1])
     sections = [PageSection("Results", figure_tables(metrics or {})), *training_sections(run), inside]
     facts = setting_facts(config) | (_cost_facts(metrics) if metrics else {})
     name = f"{facts.pop('Model')} on {facts.pop('Dataset')}"
@@ -40,16 +49,25 @@ def setting_facts(config: Config) -> dict[str, str]:
 
 
 def figure_tables(metrics: dict[str, Any]) -> list[Table]:
-    names, rows = figure_rows(metrics)
-    if not rows:
+    if not (periods := measured_periods(metrics)):
         return []
-    notes = [f"With the weights of step {metrics['best_step']:,}."]
-    if "negatives" in metrics:
-        notes[0] += f" AP, AUC and accuracy are against {metrics['negatives']} negatives."
-    if "candidates" in metrics:
-        notes[0] += f" Ranks are against {metrics['candidates']:,} false destinations."
-    header = ["Period", "Events", *(metric_title(name).replace("events", "count") for name in names)]
-    return [Table("Results", header, rows, notes=notes, text_columns=2)]
+    notes = [" ".join([f"With the weights of step {metrics['best_step']:,}.", *method_notes(metrics)])]
+    if verdict := rule_verdict(metrics):
+        notes.append(
+            f"{verdict[1]} In brackets: the model's lead, and its standard error. A tie is within two."
+        )
+    names, rows = overall_rows(metrics, periods)
+    tables = [Table("Results", ["Period", "", *map(metric_title, names)], rows, notes=notes, text_columns=2)]
+    for period in reversed(periods):
+        names, rows = slice_rows(metrics[period])
+        header = ["Slice", "Meaning", *(metric_title(name).replace("_", " ") for name in names)]
+        tables.append(Table(f"The model by slice, {period} period", header, rows, text_columns=2))
+    rows = [
+        [name, period["first"], period["last"], f"{period['events']:,}"]
+        for name, period in metrics.get("periods", {}).items()
+    ]
+    split = Table("The split", ["Period", "First event", "Last event", "Events"], rows, text_columns=3)
+    return [*tables, split] if rows else tables
 
 
 def training_sections(run: RunFolder) -> list[PageSection]:
@@ -96,7 +114,7 @@ def _draw_curves(steps: Entries, validations: Entries, metric: str, figure: Figu
         return
     epochs = [entry["epoch"] for entry in validations]
     for number, (part, figures) in enumerate(validations[0]["metrics"].items()):
-        if measure in figures:
+        if measure in figures and (number < _MOST_SLICES or metric.startswith(f"{part}.")):
             grid[2].plot(epochs, _curve(validations, f"{part}.{measure}"), label=part, **look(number))
     grid[2].axvline(max(validations, key=lambda entry: entry["value"])["epoch"], color="black", ls=":", lw=1)
     grid[2].set_xlabel("epoch")

@@ -24,9 +24,8 @@ from dytag_dist.experiments.reporting.charts import (
     short,
     whole_ticks,
 )
-from dytag_dist.experiments.reporting.comparison_tables import metric_title
 from dytag_dist.experiments.reporting.page import Page, PageSection
-from dytag_dist.experiments.reporting.run_figures import waiver_notes
+from dytag_dist.experiments.reporting.run_figures import metric_title, waiver_notes
 from dytag_dist.experiments.reporting.run_page import figure_tables, setting_facts, training_sections
 from dytag_dist.experiments.reporting.tables import Strong, Table
 from dytag_dist.experiments.tuning.folder import StudyFolder, Trial, leader

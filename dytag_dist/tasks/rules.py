@@ -1,0 +1,175 @@
+"""Three ways to predict a link by counting, which a trained model should beat.
+
+One end asks and the other is ranked. A node's partners are the other ends of its events, in either direction.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dytag_dist.data.arrays import GraphArrays
+from dytag_dist.data.cache import MachineCache
+from dytag_dist.graph.compiled import compiled
+from dytag_dist.graph.stream import Stream
+
+RULES = ("popular", "repeat", "covisitation")
+
+_FADE = 5000  # events, over which a count falls to 1/e
+_REMEMBERED = 10_000  # of the asker's own events, so that a hub costs no more than that
+# Co-visitation's walk, chosen on the validation periods of MovieLens and Amazon Beauty: how many steps it
+# tries at each hop, and by what factor each counts less than the one before.
+_PARTNERS, _PARTNER_DECAY = 8, 0.7
+_PEERS, _PEER_DECAY = 32, 0.95
+_PLACES, _PLACE_DECAY = 8, 0.8
+_BEFORE, _RARITY, _POPULARITY = 0.5, 0.25, 0.15
+_ABOVE_ANY_LOG_COUNT = 50
+
+
+class _Lists(NamedTuple):
+    """Each node's events, in the places that the temporal index gives them."""
+
+    keys: np.ndarray
+    starts: np.ndarray  # [nodes] the place of its first
+    others: np.ndarray  # [places] the event's other end
+    twins: np.ndarray  # [places] the event's place among that end's
+
+
+class _Counts(NamedTuple):
+    """As of some time. A timestamp's events share one clock, the number of its first."""
+
+    ends: np.ndarray  # [nodes] the place after its last event so far
+    faded: np.ndarray  # [nodes] log of the sum of exp(clock / _FADE), over its events at the ranked end
+    last: np.ndarray  # [nodes] the clock of the last of those, or -1
+    position: np.ndarray  # [1] how many events are counted
+
+
+class SimpleRules:
+    """Counts its way through the stream, so it has to be asked in time order."""
+
+    def __init__(self, graph: GraphArrays, stream: Stream, cache: MachineCache, ranked: Tensor) -> None:
+        """`ranked` is each event's node at the end that is ranked."""
+        self._stream, self._ranked, keys = stream, ranked.numpy(), stream.index.keys.numpy()
+
+        def build(folder: Path) -> None:
+            starts = keys.searchsorted(np.arange(graph.nodes) * stream.index.stride)
+            others, twins = np.empty((2, len(keys)), np.int32 if len(keys) < 2**31 else np.int64)
+            _join_ends(graph.src, graph.dst, starts.copy(), others, twins)
+            for name, array in (("starts", starts), ("others", others), ("twins", twins)):
+                np.save(folder / f"{name}.npy", array)
+
+        stored = cache.arrays({"kind": "simple rules", "graph": graph.fingerprint}, build)
+        self._events, self._lists = (graph.src, graph.dst, graph.time), _Lists(keys, **stored)
+        faded, last = np.full(graph.nodes, -np.inf), np.full(graph.nodes, -1)
+        self._counts = _Counts(np.array(stored["starts"]), faded, last, np.zeros(1, np.int64))
+        self._columns = np.full(graph.nodes, -1, np.int32)
+
+    def scores(self, askers: Tensor, times: Tensor, candidates: Tensor) -> Tensor:
+        """[rules, rows, width] for [rows, width] candidates. Above 0, a rule takes the pair for a link."""
+        cuts = self._stream.cuts(times).numpy()
+        if (np.diff(cuts, prepend=self._counts.position) < 0).any():
+            raise ValueError("the simple rules have already counted later events")
+        scores = np.empty((len(RULES), *candidates.shape))
+        asked = (askers.contiguous().numpy(), cuts, candidates.contiguous().numpy())
+        _score(*self._events, self._ranked, self._lists, self._counts, self._columns, *asked, scores)
+        return torch.from_numpy(scores)
+
+
+@compiled
+def _join_ends(
+    src: np.ndarray, dst: np.ndarray, ends: np.ndarray, others: np.ndarray, twins: np.ndarray
+) -> None:
+    for event in range(len(src)):
+        one, other = src[event], dst[event]
+        here, there = ends[one], ends[other]
+        others[here], others[there], twins[here], twins[there] = other, one, there, here
+        ends[one], ends[other] = here + 1, there + 1
+
+
+@compiled
+def _score(
+    src: np.ndarray,
+    dst: np.ndarray,
+    time: np.ndarray,
+    ranked: np.ndarray,
+    lists: _Lists,
+    counts: _Counts,
+    columns: np.ndarray,
+    askers: np.ndarray,
+    cuts: np.ndarray,
+    candidates: np.ndarray,
+    scores: np.ndarray,
+) -> None:
+    """`columns` is -1 but for the row in hand, whose candidates it then finds at once."""
+    stride, width = len(src) + 1, candidates.shape[1]
+    met, walked = np.empty(width, np.int64), np.empty(width)
+    for row in range(len(askers)):
+        asker, cut, nodes = askers[row], cuts[row], candidates[row]
+        _count_until(cut, src, dst, time, ranked, counts)
+        for column in range(width):
+            columns[nodes[column]], met[column], walked[column] = column, -1, 0
+        end = counts.ends[asker]
+        for place in range(max(lists.starts[asker], end - _REMEMBERED), end):
+            found = columns[lists.others[place]]
+            if found >= 0:
+                met[found] = place
+        _walk(asker, lists, counts.ends, columns, walked)
+        for column in range(width):
+            node = nodes[column]
+            first = columns[node]  # of the columns that hold this node
+            log_count = counts.faded[node] - cut / _FADE
+            # Whole numbers order the pairs that have met, and the fraction orders the rest.
+            repeat = (counts.last[node] - cut) / stride if counts.last[node] >= 0 else -1.0
+            if met[first] >= 0:
+                clock = np.searchsorted(time, time[lists.keys[met[first]] - asker * stride])
+                repeat += stride + 1 + clock - cut
+            covisits = log_count - _ABOVE_ANY_LOG_COUNT
+            if walked[first] > 0:
+                covisits = walked[first] * (1 + np.exp(log_count)) ** _POPULARITY
+            scores[0, row, column], scores[1, row, column], scores[2, row, column] = (
+                log_count,
+                repeat,
+                covisits,
+            )
+        for node in nodes:
+            columns[node] = -1
+
+
+@compiled
+def _count_until(
+    cut: int, src: np.ndarray, dst: np.ndarray, time: np.ndarray, ranked: np.ndarray, counts: _Counts
+) -> None:
+    clock = counts.position[0]
+    for event in range(counts.position[0], cut):
+        if time[event] != time[clock]:
+            clock = event
+        counts.ends[src[event]] += 1
+        counts.ends[dst[event]] += src[event] != dst[event]
+        node = ranked[event]
+        counts.faded[node], counts.last[node] = np.logaddexp(counts.faded[node], clock / _FADE), clock
+    counts.position[0] = cut
+
+
+@compiled
+def _walk(asker: int, lists: _Lists, ends: np.ndarray, columns: np.ndarray, walked: np.ndarray) -> None:
+    """To the asker's last partners, to theirs (its peers), and to what those took around then."""
+    starts, others = lists.starts, lists.others
+    for recency in range(min(_PARTNERS, ends[asker] - starts[asker])):
+        partner = others[ends[asker] - 1 - recency]
+        peers = min(_PEERS, ends[partner] - starts[partner])
+        weight = _PARTNER_DECAY**recency / peers**_RARITY
+        for visit in range(ends[partner] - 1, ends[partner] - 1 - peers, -1):
+            peer, middle = others[visit], lists.twins[visit]
+            if peer != asker:
+                after, before, share = ends[peer] - middle, middle - starts[peer], weight
+                for step in range(1, min(_PLACES, max(after, before)) + 1):
+                    later = columns[others[middle + step]] if step < after else -1
+                    earlier = columns[others[middle - step]] if step <= before else -1
+                    if later >= 0:
+                        walked[later] += share
+                    if earlier >= 0:
+                        walked[earlier] += _BEFORE * share
+                    share *= _PLACE_DECAY
+            weight *= _PEER_DECAY

@@ -1,0 +1,65 @@
+"""How much an evaluation scores at once."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+import torch
+from torch import Tensor
+
+from dytag_dist.graph.batches import as_tensor
+from dytag_dist.sizing.hardware import CUDA_CONTEXT_BYTES, Machine
+from dytag_dist.sizing.peak import private_bytes
+from dytag_dist.sizing.probe import Probe
+from dytag_dist.training.workspace import Workspace
+
+_FREE_SHARE = 0.2  # leaves room for the allocator's slack, and for the batches that are prepared ahead
+_MOST_BYTES = {"cpu": 64 << 20, "cuda": 4 << 30}  # a larger pass is no faster
+_MOST_PAIRS = 1 << 20  # their indices are made on the host
+_PROBED_PAIRS = 2048
+
+
+def events_at_once(workspace: Workspace) -> int:
+    """Over all workers. A CPU is as fast on `eval.batch_size` as on more. A collective."""
+    settings, group = workspace.config.eval, workspace.group
+    if group.device.type != "cuda" or not _may_grow(workspace):
+        return settings.batch_size
+    candidates = partial(workspace.task.evaluation_candidates, period="validation")
+    return max(settings.batch_size, _pairs_that_fit(workspace, candidates, 2) // 2 * group.size)
+
+
+def pairs_at_once(workspace: Workspace, catalogue: Tensor) -> int:
+    """That one worker ranks: at least its share of a batch, for which room is kept. A collective."""
+    least = max(2, 2 * workspace.config.eval.batch_size // workspace.group.size)
+    if not _may_grow(workspace):
+        return least
+    width = min(len(catalogue), 64)
+
+    def candidates(events: Tensor) -> Tensor:
+        return catalogue[(events[:, None] * width + torch.arange(width)) % len(catalogue)]
+
+    return max(least, _pairs_that_fit(workspace, candidates, width))
+
+
+def _may_grow(workspace: Workspace) -> bool:
+    """Attention across a batch takes memory by its square, and an emulated device has none to spare."""
+    config = workspace.config
+    is_emulated = workspace.group.device.type != "cuda" and config.memory.device
+    return config.eval.grows_batches and workspace.model.independent and not is_emulated
+
+
+def _pairs_that_fit(workspace: Workspace, candidates: Callable[[Tensor], Tensor], width: int) -> int:
+    events = as_tensor(workspace.splits.periods["validation"][-(_PROBED_PAIRS // width) :])
+    probed = Probe(workspace).step_memory(events, candidates, training=False).at(len(events))
+    room = min(_FREE_SHARE * _free_bytes(workspace), _MOST_BYTES[workspace.group.device.type])
+    return min(_MOST_PAIRS, *workspace.group.gather(int(room / probed * len(events) * width)))
+
+
+def _free_bytes(workspace: Workspace) -> int:
+    """Of this worker's budget, where it computes."""
+    device, workers = workspace.group.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    machine = Machine.here(workspace.config, device, workers)
+    if machine.gpu:
+        return machine.device - CUDA_CONTEXT_BYTES - torch.cuda.memory_allocated(device)
+    return machine.host // workers - private_bytes(psutil.Process())
