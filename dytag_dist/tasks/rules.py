@@ -24,7 +24,10 @@ _REMEMBERED = 10_000  # of the asker's own events, so that a hub costs no more t
 _PARTNERS, _PARTNER_DECAY = 8, 0.7
 _PEERS, _PEER_DECAY = 32, 0.95
 _PLACES, _PLACE_DECAY = 8, 0.8
-_BEFORE, _RARITY, _POPULARITY = 0.5, 0.25, 0.15
+_AFTER = _PLACE_DECAY ** np.arange(_PLACES)
+_BY_PLACE = np.concatenate([_AFTER[::-1] / 2, [0], _AFTER])  # what a peer took before counts half
+_RARITY, _POPULARITY = 0.25, 0.15
+_SIEVE = 1 << 12
 _ABOVE_ANY_LOG_COUNT = 50
 
 
@@ -102,20 +105,24 @@ def _score(
     candidates: np.ndarray,
     scores: np.ndarray,
 ) -> None:
-    """`columns` is -1 but for the row in hand, whose candidates it then finds at once."""
+    """`columns` is -1 but for the row in hand, whose candidates it then finds at once.
+
+    `sieve` marks their lowest bits, and so turns most other nodes away without leaving the CPU's cache.
+    """
     stride, width = len(src) + 1, candidates.shape[1]
-    met, walked = np.empty(width, np.int64), np.empty(width)
+    met, walked, sieve = np.empty(width, np.int64), np.empty(width), np.zeros(_SIEVE, np.bool_)
     for row in range(len(askers)):
         asker, cut, nodes = askers[row], cuts[row], candidates[row]
         _count_until(cut, src, dst, time, ranked, counts)
         for column in range(width):
             columns[nodes[column]], met[column], walked[column] = column, -1, 0
+            sieve[nodes[column] & (_SIEVE - 1)] = True
         end = counts.ends[asker]
         for place in range(max(lists.starts[asker], end - _REMEMBERED), end):
-            found = columns[lists.others[place]]
-            if found >= 0:
-                met[found] = place
-        _walk(asker, lists, counts.ends, columns, walked)
+            node = lists.others[place]
+            if sieve[node & (_SIEVE - 1)] and columns[node] >= 0:
+                met[columns[node]] = place
+        _walk(asker, lists, counts.ends, sieve, columns, walked)
         for column in range(width):
             node = nodes[column]
             first = columns[node]  # of the columns that hold this node
@@ -134,7 +141,7 @@ def _score(
                 covisits,
             )
         for node in nodes:
-            columns[node] = -1
+            columns[node], sieve[node & (_SIEVE - 1)] = -1, False
 
 
 @compiled
@@ -153,23 +160,30 @@ def _count_until(
 
 
 @compiled
-def _walk(asker: int, lists: _Lists, ends: np.ndarray, columns: np.ndarray, walked: np.ndarray) -> None:
+def _walk(
+    asker: int, lists: _Lists, ends: np.ndarray, sieve: np.ndarray, columns: np.ndarray, walked: np.ndarray
+) -> None:
     """To the asker's last partners, to theirs (its peers), and to what those took around then."""
-    starts, others = lists.starts, lists.others
+    starts, others, twins = lists.starts, lists.others, lists.twins
+    reach = np.empty((_PEERS, 4), np.int64)
     for recency in range(min(_PARTNERS, ends[asker] - starts[asker])):
         partner = others[ends[asker] - 1 - recency]
-        peers = min(_PEERS, ends[partner] - starts[partner])
+        peers, newest = min(_PEERS, ends[partner] - starts[partner]), ends[partner] - 1
+        for age in range(peers):  # without branches, so these reads overlap; the last two only warm the cache
+            peer, middle = others[newest - age], twins[newest - age]
+            low, high = max(starts[peer], middle - _PLACES), min(ends[peer], middle + _PLACES + 1)
+            reach[age, 0], reach[age, 1], reach[age, 2], reach[age, 3] = (
+                low,
+                high,
+                others[low],
+                others[high - 1],
+            )
         weight = _PARTNER_DECAY**recency / peers**_RARITY
-        for visit in range(ends[partner] - 1, ends[partner] - 1 - peers, -1):
-            peer, middle = others[visit], lists.twins[visit]
-            if peer != asker:
-                after, before, share = ends[peer] - middle, middle - starts[peer], weight
-                for step in range(1, min(_PLACES, max(after, before)) + 1):
-                    later = columns[others[middle + step]] if step < after else -1
-                    earlier = columns[others[middle - step]] if step <= before else -1
-                    if later >= 0:
-                        walked[later] += share
-                    if earlier >= 0:
-                        walked[earlier] += _BEFORE * share
-                    share *= _PLACE_DECAY
+        for age in range(peers):
+            if others[newest - age] != asker:
+                first = twins[newest - age] - _PLACES
+                for place in range(reach[age, 0], reach[age, 1]):
+                    node = others[place]
+                    if sieve[node & (_SIEVE - 1)] and columns[node] >= 0:
+                        walked[columns[node]] += weight * _BY_PLACE[place - first]
             weight *= _PEER_DECAY

@@ -26,6 +26,12 @@ def expected(tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
+def assert_stored_figures(metrics, stored):
+    """Later releases add slices and measures."""
+    found, expected = figures(metrics), figures(stored)
+    assert_same_figures({key: found[key] for key in expected}, expected)
+
+
 def files(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
@@ -33,7 +39,7 @@ def files(folder):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_gives_its_figures_and_scores_and_stays_finished(name, expected):
     before, run = files("."), dytag.load_run(name)
-    assert_same_figures(figures(run.evaluate()), figures(run.metrics))
+    assert_stored_figures(run.evaluate(), run.metrics)
     np.testing.assert_allclose(commands.scores(name, QUERIES), expected["scores"][name], atol=1e-5)
     assert dytag.train(RUNS[name]).metrics == run.metrics
     assert files(".") == before
@@ -52,7 +58,7 @@ def test_a_half_finished_run_ends_as_the_unbroken_one_did(expected):
     metrics = dytag.train(commands.half_finished_run()).metrics
     assert metrics["resumed_from_step"] % metrics["epoch_steps"]
     assert metrics["steps"] == expected["unbroken"]["steps"]
-    assert_same_figures(figures(metrics), figures(expected["unbroken"]))
+    assert_stored_figures(metrics, expected["unbroken"])
 
 
 def test_an_append_keeps_past_scores_and_the_stored_vectors(expected):

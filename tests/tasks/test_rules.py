@@ -7,6 +7,7 @@ import pytest
 import torch
 from sklearn.metrics import average_precision_score
 
+import dytag_dist as dytag
 from dytag_dist.api.training import evaluate
 from dytag_dist.config import with_changes
 from dytag_dist.config.base import dotted
