@@ -1,6 +1,5 @@
 """Which events are ranked, and against which rivals. One end of an event asks, and the other is ranked."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
@@ -32,22 +31,6 @@ def asks_for_ranks(config: Config) -> bool:
     return bool(
         selects_by_rank(config) or settings.candidates or settings.ranked_events or settings.exclude_linked
     )
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """Some events' true nodes, and a block of the nodes that those are ranked against."""
-
-    events: Tensor  # ascending
-    askers: Tensor
-    true: Tensor
-    others: Tensor  # [events, width], or [1, width] where all events have the same
-    is_rival: Tensor  # [events, width]; False where a node is left out
-
-    @property
-    def nodes(self) -> Tensor:
-        """[events, 1 + width], the true one first."""
-        return torch.cat([self.true[:, None], self.others.expand_as(self.is_rival)], dim=1)
 
 
 class Ranking:
@@ -85,20 +68,27 @@ class Ranking:
         shuffled = events[keyed_integers(self.config.split.seed, _SAMPLE, events).argsort()]
         return shuffled[: self.config.eval.ranked_events].sort().values
 
-    def candidates(self, events: Tensor, block: slice = slice(None)) -> Candidates:
-        """`block` is a part of the `width` columns."""
-        stream, askers, true = self.stream, self.asking[events], self.ranked[events]
-        if self.is_whole:
-            others = self.catalogue[None, block]
-        else:
-            draws = keyed_integers(self.config.split.seed, _RIVALS, events)
-            rivals = self._rivals.draw(events, draws, self.width)[:, block]
-            others = torch.where(rivals < 0, true[:, None], rivals)
-        is_rival = np.empty((len(events), others.shape[1]), bool)
-        given = (stream.index.keys, stream.time, self.asking, self.ranked, events, others)
+    def nodes(self, events: Tensor, block: slice = slice(None)) -> Tensor:
+        """[events, 1 + block]: the true node, and a block of the `width` that it is set against."""
+        others = self._others(events, block).expand(len(events), -1)
+        return torch.cat([self.ranked[events, None], others], dim=1)
+
+    def is_rival(self, events: Tensor, block: slice = slice(None)) -> Tensor:
+        """[events, block], False where a node is left out. For one thread at a time."""
+        others = self._others(events, block)
+        found = np.empty((len(events), others.shape[1]), bool)
+        given = (self.stream.index.keys, self.stream.time, self.asking, self.ranked, events, others)
         arrays = [each.contiguous().numpy() for each in given]
-        _find_rivals(*arrays, self.config.eval.exclude_linked, self.is_whole, self._marks, is_rival)
-        return Candidates(events, askers, true, others, torch.from_numpy(is_rival))
+        _find_rivals(*arrays, self.config.eval.exclude_linked, self.is_whole, self._marks, found)
+        return torch.from_numpy(found)
+
+    def _others(self, events: Tensor, block: slice) -> Tensor:
+        """One row, where all events have the same. The true node fills each slot that has no rival."""
+        if self.is_whole:
+            return self.catalogue[None, block]
+        draws = keyed_integers(self.config.split.seed, _RIVALS, events)
+        rivals = self._rivals.draw(events, draws, self.width)[:, block]
+        return torch.where(rivals < 0, self.ranked[events, None], rivals)
 
     @cached_property
     def _rivals(self) -> Rivals:

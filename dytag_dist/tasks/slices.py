@@ -12,7 +12,7 @@ SLICES = tuple(SLICE_MEANINGS)
 
 def event_slices(events: Tensor, stream: Stream, splits: Splits) -> dict[str, Tensor]:
     """A mask over `events` for each slice."""
-    newest, cuts = _newest_end(events, stream, splits), stream.cuts(stream.time[events])
+    newest, cuts = _newest_end(events, stream, splits), torch.searchsorted(stream.time, stream.time[events])
     masks = [newest >= TRAINING, newest > TRAINING, newest == TRAINING, newest == LATER]
     for nodes in (stream.src[events], stream.dst[events]):
         first, end = stream.index.span(nodes, cuts)

@@ -66,6 +66,7 @@ def rule_findings(
 def _standings(ranking: Ranking, rules: SimpleRules, events: Tensor) -> Tensor:
     times, found = ranking.stream.time[events], torch.zeros(len(RULES), len(events), 2, dtype=torch.int64)
     for start in range(0, ranking.width, _PAIRS_AT_ONCE):
-        candidates = ranking.candidates(events, slice(start, start + _PAIRS_AT_ONCE))
-        found += standings(rules.scores(candidates.askers, times, candidates.nodes), candidates.is_rival)
+        block = slice(start, start + _PAIRS_AT_ONCE)
+        scores = rules.scores(ranking.asking[events], times, ranking.nodes(events, block))
+        found += standings(scores, ranking.is_rival(events, block))
     return found

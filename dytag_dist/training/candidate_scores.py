@@ -1,104 +1,133 @@
-"""A model's scores of some events against some candidates, by the cheapest way that it offers."""
+"""A model's scores of some events against their candidates, in passes of bounded size."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from dytag_dist.graph.batches import EventBatch
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import Model, NodeModel, Output
-from dytag_dist.models.inputs import EVALUATION_EPOCH, prepare_inputs
 from dytag_dist.models.layers.basic import take
 from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.memory import NodeMemory
-from dytag_dist.store.transfers import moved
-from dytag_dist.tasks.ranking import Candidates, Ranking
+from dytag_dist.tasks.ranking import Ranking
 from dytag_dist.training.passes import pairs_at_once
 from dytag_dist.training.workspace import Workspace
 
 _CPU_TILE, _DEVICE_TILE = 1 << 17, 1 << 25  # floats of the decoder's hidden layer; a CPU's stay in its cache
 _MOST_SCORES = 1 << 22
 
+# Consecutive ones of the events, a block of the ranking's columns, and [events, 1 + block] scores on the
+# device, the true node's first.
+Scored = tuple[Tensor, slice, Tensor]
+Advance = Callable[[int, int], None]  # with the passes done, and their total; a collective
 
-def candidate_scorer(workspace: Workspace, ranking: Ranking) -> "PairScorer":
-    """A collective."""
-    pairs = pairs_at_once(workspace, ranking.catalogue)
-    if ranking.is_whole and workspace.model.independent and separate_decoder(workspace.model):
-        return EmbeddingScorer(workspace, ranking, pairs)
-    return PairScorer(workspace, ranking, pairs)
+
+class CandidateScorer(Protocol):
+    def __call__(self, batch: EventBatch, memory: NodeMemory | None, advance: Advance) -> Iterator[Scored]:
+        """This worker's part of the scores. Writes nothing to `memory`. A collective."""
+
+
+def candidate_scorer(workspace: Workspace, ranking: Ranking) -> CandidateScorer:
+    """The cheapest that the model allows. A collective."""
+    passes = Passes(workspace, ranking, pairs_at_once(workspace, ranking.catalogue))
+    if ranking.is_whole and workspace.model.independent and (decoder := separate_decoder(workspace.model)):
+        return partial(_from_embeddings, passes, decoder)
+    return partial(_from_pairs, passes)
 
 
 @dataclass(frozen=True)
-class PairScorer:
-    """Runs the model on every pair."""
+class Passes:
+    """Runs the model on rows of candidates. Workers divide the rows or, if long or few, each row."""
 
     workspace: Workspace
     ranking: Ranking
-    pairs: int  # that fit in one pass of the model
+    pairs: int  # that fit in one pass of one worker
 
-    @property
-    def columns(self) -> int:
-        """The most candidates of an event in one pass, beside its true one."""
-        return min(self.ranking.width, self.pairs - 1)
+    def over(
+        self,
+        rows: EventBatch,
+        nodes: Callable[[slice, Tensor], Tensor],  # for a block of columns and some rows, and `extra` more
+        extra: int,
+        memory: NodeMemory | None,
+        advance: Advance,
+    ) -> Iterator[tuple[Tensor, slice, Queries, Output]]:
+        workspace, group, width = self.workspace, self.workspace.group, self.ranking.width
+        fitting = self.pairs // (width + extra)
+        divides_rows = fitting and (len(rows.events) >= group.size or not self.ranking.is_whole)
+        if divides_rows:
+            parts, blocks = rows.events.split(fitting * group.size), [slice(None)]
+        else:  # a batch of one event is computed by every worker, as its share or as its filler
+            parts, count = rows.events.split(1), math.ceil(width / (self.pairs - 1) / group.size) * group.size
+            own = range(group.rank, count, group.size)
+            blocks = [slice(width * block // count, width * (block + 1) // count) for block in own]
+        for number, block in enumerate(blocks):
+            batches = (EventBatch(part, rows.window) for part in parts)
+            loaded = workspace.loader(partial(nodes, block)).over(batches, memory)
+            for done, inputs in enumerate(loaded, 1 + number * len(parts)):
+                output = inputs.score(workspace.model, memory)
+                if len(events := inputs.events if divides_rows else inputs.batch.events):
+                    yield events, block, inputs.queries, output
+                advance(done, len(blocks) * len(parts))
 
-    def parts(self, events: Tensor, columns: int) -> list[Tensor]:
-        """Runs of events that fit in one pass with so many candidates each."""
-        return list(events.split(max(1, self.pairs // (1 + columns))))
 
-    def scores(self, candidates: Candidates, memory: NodeMemory | None) -> Tensor:
-        """[events, 1 + width] on the device, the true node's first. Writes nothing. A collective."""
-        nodes, times = candidates.nodes, self.workspace.stream.time[candidates.events]
-        if self.ranking.end == "destination":
-            asked = (candidates.askers, nodes, times)
-        else:
-            askers, times = (each.repeat_interleave(nodes.shape[1]) for each in (candidates.askers, times))
-            asked = (nodes.flatten(), askers[:, None], times)
-        logits = self._run(Queries.of(*asked, share_columns=self.workspace.model.independent), memory).logits
-        assert logits is not None
-        return logits[..., 0].reshape(nodes.shape)
+def _from_pairs(
+    passes: Passes, batch: EventBatch, memory: NodeMemory | None, advance: Advance
+) -> Iterator[Scored]:
+    assert passes.ranking.end == "destination", "a loader's candidates are destinations"
 
-    def _run(self, queries: Queries, memory: NodeMemory | None) -> Output:
-        workspace, seed = self.workspace, self.workspace.config.train.seed
-        model, stream, tables = workspace.model, workspace.stream, workspace.tables
-        return prepare_inputs(model, queries, stream, tables, seed, EVALUATION_EPOCH).score(model, memory)
+    def nodes(block: slice, events: Tensor) -> Tensor:
+        return passes.ranking.nodes(events, block)
+
+    for events, block, _, output in passes.over(batch, nodes, 1, memory, advance):
+        assert output.logits is not None
+        yield events, block, output.logits[..., 0]
 
 
-class EmbeddingScorer(PairScorer):
+def _from_embeddings(
+    passes: Passes, decoder: PairDecoder, batch: EventBatch, memory: NodeMemory | None, advance: Advance
+) -> Iterator[Scored]:
     """Embeds each candidate once for all the events of a time, and runs only the decoder on every pair."""
+    ranking, events = passes.ranking, batch.events
+    _, lengths = ranking.stream.time[events].unique_consecutive(return_counts=True)
+    runs = {
+        int(run[0]): run for tied in events.split(lengths.tolist()) for run in tied.split(passes.pairs // 2)
+    }
+    longest = max(map(len, runs.values()))
+    maps = (decoder.source, decoder.destination)
+    asking, ranked = maps if ranking.end == "destination" else maps[::-1]
 
-    def parts(self, events: Tensor, columns: int) -> list[Tensor]:
-        _, lengths = self.workspace.stream.time[events].unique_consecutive(return_counts=True)
-        most_times, most_events = self.pairs // (1 + columns), min(_MOST_SCORES // columns, self.pairs)
-        sizes, times = [0], 0
-        for length in lengths.tolist():
-            if times >= most_times or (times and sizes[-1] + length > most_events):
-                sizes, times = [*sizes, 0], 0
-            sizes[-1], times = sizes[-1] + length, times + 1
-        return [part for run in events.split(sizes) for part in run.split(max(1, most_events))]
+    def nodes(block: slice, firsts: Tensor) -> Tensor:
+        """The askers and true nodes go along, so that they round as their rivals do and ties stay ties."""
+        slots = torch.searchsorted(events, firsts)[:, None] + torch.arange(longest)
+        own = events[slots.clamp(max=len(events) - 1)]
+        others = ranking.catalogue[block].expand(len(firsts), -1)
+        return torch.cat([ranking.asking[own], ranking.ranked[own], others], dim=1)
 
-    def scores(self, candidates: Candidates, memory: NodeMemory | None) -> Tensor:
-        times, count = self.workspace.stream.time[candidates.events], len(candidates.events)
-        distinct, moments = times.unique_consecutive(return_inverse=True)
-        others, width = candidates.others[0], candidates.others.shape[1]
-        nodes = torch.cat([candidates.askers, candidates.true, others.repeat(len(distinct))])
-        when = torch.cat([times, times, distinct.repeat_interleave(width)])
-        queries = Queries.of(nodes, nodes[:, None], when)
-        embeddings = self._run(queries, memory).embeddings
-        decoder = separate_decoder(self.workspace.model)
-        assert embeddings is not None and decoder is not None
-        slots, moments = (moved(each, embeddings.device) for each in (queries.src.queries[:, 0], moments))
-        maps = (decoder.source, decoder.destination)
-        asking, ranked = maps if self.ranking.end == "destination" else maps[::-1]
-        askers, mapped = asking(take(embeddings, slots[:count])), ranked(take(embeddings, slots[count:]))
-        true, by_time = mapped[:count, None], mapped[count:].view(len(distinct), width, -1)
-        rows = max(1, (_CPU_TILE if embeddings.is_cpu else _DEVICE_TILE) // by_time[0].numel())
-        scores = []
-        for start in range(0, count, rows):
-            part = slice(start, start + rows)
-            theirs = by_time.expand(len(true[part]), -1, -1) if len(by_time) == 1 else by_time[moments[part]]
-            # In one product with its rivals, the true node rounds as they do, and so ties stay ties.
-            scores.append(decoder.join(askers[part, None], torch.cat([true[part], theirs], dim=1))[..., 0])
-        return torch.cat(scores)
+    rows = EventBatch(torch.tensor(list(runs)), batch.window)
+    for firsts, block, queries, output in passes.over(rows, nodes, 2 * longest, memory, advance):
+        assert output.embeddings is not None
+        embeddings = take(output.embeddings, queries.dst.queries)
+        mapped = zip(asking(embeddings[:, :longest]), ranked(embeddings[:, longest:]), strict=True)
+        for first, (askers, candidates) in zip(firsts.tolist(), mapped, strict=True):
+            run, size = runs[first], max(1, _MOST_SCORES // len(candidates))
+            parts = (each[: len(run)].split(size) for each in (run, askers, candidates))
+            for part, its_askers, true in zip(*parts, strict=True):
+                yield part, block, _all_pairs(decoder, its_askers, true, candidates[longest:])
+
+
+def _all_pairs(decoder: PairDecoder, askers: Tensor, true: Tensor, others: Tensor) -> Tensor:
+    rows = max(1, (_CPU_TILE if askers.is_cpu else _DEVICE_TILE) // (1 + others.numel()))
+    tiles = (
+        decoder.join(part[:, None], torch.cat([own[:, None], others.expand(len(own), -1, -1)], dim=1))
+        for part, own in zip(askers.split(rows), true.split(rows), strict=True)
+    )
+    return torch.cat(list(tiles))[..., 0]
 
 
 def separate_decoder(model: Model) -> PairDecoder | None:

@@ -15,7 +15,6 @@ from dytag_dist.store.memory import NodeMemory
 from dytag_dist.tasks.base import Findings, Metrics
 from dytag_dist.tasks.metrics import paired_difference
 from dytag_dist.training.baselines import rule_findings
-from dytag_dist.training.candidate_scores import candidate_scorer
 from dytag_dist.training.extra_pairs import ExtraScorer, Outcomes
 from dytag_dist.training.loader import BatchLoader, WorkerBatch
 from dytag_dist.training.passes import events_at_once
@@ -84,18 +83,20 @@ class Evaluator:
         workspace, task, outcomes = self.workspace, self.workspace.task, Outcomes()
         extras = {name: ExtraScorer(workspace, pairs) for name, pairs in task.extra_pairs(period).items()}
         ranks = [
-            Ranks(candidate_scorer(workspace, ranking), ranking.sample(as_tensor(events)))
+            Ranks(workspace, ranking, ranking.sample(as_tensor(events)))
             for ranking in task.rankings(selecting=selecting)
         ]
+        advance = partial(self._advance_ranking, period)
         loader = workspace.loader(partial(task.evaluation_candidates, period=period))
         for inputs, output in self.outputs(loader, events, memory, period):
             assert output.logits is not None
             outcomes.add(inputs.events, task.outcomes(output.logits))
             for scorer in extras.values():
                 scorer.score(inputs.batch, memory)
-            if memory is not None:
-                self._rank(ranks, self._memory_serves_until(inputs.batch), memory, period)
-        self._rank(ranks, events.stop, memory, period)
+            for each in ranks if memory is not None else ():
+                each.rank_until(self._served_until(inputs.batch), inputs.batch.window, memory, advance)
+        for each in ranks if memory is None else ():
+            each.rank_until(events.stop, events.start, None, advance)
         return Findings(
             as_tensor(events),
             outcomes.gather(workspace.group),
@@ -118,14 +119,12 @@ class Evaluator:
     def _batch_size(self) -> int:
         return events_at_once(self.workspace)
 
-    def _rank(self, ranks: list[Ranks], stop: int, memory: NodeMemory | None, period: str) -> None:
-        for each in ranks:
-            for done, total in each.rank_until(stop, memory):
-                if done < total:  # so a short stretch leaves the period's own progress on show
-                    self.coordinator.advance(f"ranking {period}", done, total)
-                    self.coordinator.stop_if_asked()
+    def _advance_ranking(self, period: str, done: int, total: int) -> None:
+        if done < total:  # so a short stretch leaves the period's own progress on show
+            self.coordinator.advance(f"ranking {period}", done, total)
+            self.coordinator.stop_if_asked()
 
-    def _memory_serves_until(self, batch: EventBatch) -> int:
-        """A window holds whole timestamps, so the batch's last can be ranked at one go."""
+    def _served_until(self, batch: EventBatch) -> int:
+        """By this batch's memory. A window holds whole timestamps, so each is ranked at one go."""
         last, time = int(batch.events[-1]), self.workspace.graph.time
         return int(time.searchsorted(time[last], "right")) if self.workspace.config.rules.causal else last + 1

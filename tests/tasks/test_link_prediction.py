@@ -49,7 +49,7 @@ def test_ranking_in_small_parts_equals_scoring_all_candidates_at_once(protocol, 
     workspace = open_workspace(tiny_config(small_dataset, tmp_path, "mpfa", changes))
     period = workspace.splits.periods["validation"]
     (ranking,) = workspace.task.rankings(selecting=False)
-    loader = workspace.loader(lambda events: ranking.candidates(events).nodes)
+    loader = workspace.loader(ranking.nodes)
     outputs = evaluator(workspace).outputs(loader, period, evaluator(workspace).replay(), "validation")
     scores = torch.cat([output.logits[..., 0] for _, output in outputs])
     ranks = (scores >= scores[:, :1]).sum(1).numpy()

@@ -6,10 +6,10 @@ import torch
 
 from dytag_dist.config import with_changes
 from dytag_dist.errors import ConfigError
-from dytag_dist.graph.batches import as_tensor
+from dytag_dist.graph.batches import EventBatch, as_tensor
 from dytag_dist.tasks.ranking import Ranking
 from dytag_dist.training import passes
-from dytag_dist.training.candidate_scores import EmbeddingScorer, PairScorer, candidate_scorer
+from dytag_dist.training.candidate_scores import candidate_scorer
 from tests.support.runs import open_workspace, tiny_config
 from tests.support.scoring import evaluator, validation, validation_of
 from tests.support.streams import random_events, write_stream
@@ -37,13 +37,15 @@ def test_rivals_are_all_nodes_of_that_side_but_the_true_ones(sides, exclude_link
     events = ranking.sample(torch.arange(240))
     repeats = [((src == src[e]) & (dst == dst[e]) & (time < time[e])).any() for e in range(240)]
     assert events.tolist() == [e for e in range(240) if not (exclude_linked and repeats[e])]
-    blocks = [ranking.candidates(events, block) for block in (slice(7), slice(7, None))]
     sampled = Ranking(with_changes(config, {"eval.candidates": 9}), workspace.graph, workspace.stream, end)
-    drawn = sampled.candidates(events)
-    for row, event in enumerate(events.tolist()):
-        expected = plain_rivals(*ends, time, event, exclude_linked)
-        assert [n for each in blocks for n in each.others[0][each.is_rival[row]].tolist()] == sorted(expected)
-        assert set(drawn.others[row][drawn.is_rival[row]].tolist()) <= expected | {ends[0][event]}
+
+    def rivals(ranking, event, block):
+        return ranking.nodes(event, block)[:, 1:][ranking.is_rival(event, block)].tolist()
+
+    for event in events.split(1):
+        expected = plain_rivals(*ends, time, int(event), exclude_linked)
+        assert rivals(ranking, event, slice(7)) + rivals(ranking, event, slice(7, None)) == sorted(expected)
+        assert set(rivals(sampled, event, slice(None))) <= expected | {ends[0][int(event)]}
 
 
 @pytest.mark.parametrize("model", ["tgn", "moment", "moment_pair"])
@@ -67,14 +69,14 @@ def test_ranks_in_blocks_are_those_of_one_pass(model, batch_size, small_dataset,
     assert found["ndcg@10"] == pytest.approx(np.mean((ranks <= 10) / np.log2(1 + ranks)))
 
 
-@pytest.mark.parametrize("kind", [PairScorer, EmbeddingScorer])
 @torch.no_grad()
-def test_sources_are_scored_as_the_pairs_that_they_make(kind, small_dataset, tmp_path):
+def test_sources_are_scored_as_the_pairs_that_they_make(small_dataset, tmp_path):
     workspace = open_workspace(tiny_config(small_dataset, tmp_path, changes=ALL))
     workspace.model.eval()
     events, nodes = torch.arange(200, 210), torch.arange(30)
     ranking = Ranking(workspace.config, workspace.graph, workspace.stream, "source")
-    found = kind(workspace, ranking, 1000).scores(ranking.candidates(events), None)
+    scored = candidate_scorer(workspace, ranking)(EventBatch(events, 0), None, lambda *_: None)
+    found = torch.cat([scores for _, _, scores in scored])
     for node in nodes[::7]:
         loader = workspace.loader(
             lambda each: workspace.stream.dst[each, None],
@@ -88,13 +90,13 @@ def test_sources_are_scored_as_the_pairs_that_they_make(kind, small_dataset, tmp
 def test_a_candidate_is_embedded_once_for_each_time(model, tmp_path):
     events = np.arange(400)
     dataset = write_stream(tmp_path / "data", events % 7, 7 + events % 150, events // 20)
-    workspace = open_workspace(tiny_config(dataset, tmp_path, model, ALL | {"eval.batch_size": 16}))
+    workspace = open_workspace(tiny_config(dataset, tmp_path, model, ALL | {"eval.batch_size": 20}))
     memory, asked = evaluator(workspace).replay(), []
     workspace.model.register_forward_pre_hook(lambda _, given: asked.append(given[0]))
     evaluator(workspace).measure("validation", memory)
-    ranking = [queries for queries in asked if queries.dst.slots.shape[1] == 1]
+    ranking = [queries for queries in asked if queries.dst.slots.shape[1] > 2]
     assert (
-        max(len(queries.nodes) for queries in ranking) <= 32 + 7 + 20
+        max(len(queries.nodes) for queries in ranking) <= 40 + 7 + 20
     )  # a block, the sources, the true ones
     false = [node for queries in ranking for node in queries.nodes[queries.times == 15].tolist() if node > 26]
     assert sorted(false) == list(range(27, 157))
@@ -115,7 +117,7 @@ def test_a_pass_follows_the_free_memory(small_dataset, tmp_path, monkeypatch):
     (ranking,) = workspace.task.rankings(selecting=False)
     for free in (0, 100 << 20, 200 << 20):
         monkeypatch.setattr(passes, "_free_bytes", lambda _, free=free: free)
-        sizes.append(candidate_scorer(workspace, ranking).pairs)
+        sizes.append(passes.pairs_at_once(workspace, ranking.catalogue))
     assert sizes[0] == 2000 < sizes[1] == pytest.approx(sizes[2] / 2, abs=1)
 
 
