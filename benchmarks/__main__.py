@@ -21,10 +21,12 @@ ONE_THREAD = {
     **dict.fromkeys(("training", "evaluation", "ranking", "products"), "training"),
     **dict.fromkeys(("predict", "recommend"), "inference"),
     "encoding": "encoding",
+    "shapes": "planning",
 }
 WALL_CLOCK = {
     "importing": "importing",
     **dict.fromkeys(("cache", "checkpoint", "startup"), "overheads"),
+    "planning": "planning",
     "trial": "tuning",
     "workers": "scale",
 }

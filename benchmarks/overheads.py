@@ -47,9 +47,9 @@ def checkpoint(bench: Bench) -> Iterator[Row]:
 
 def _plain_save(trainer: Trainer, path: Path) -> None:
     strategy, memory = trainer.strategy, trainer.memory
-    tables = [memory.rows.shard, memory.clock.shard, memory.records.shard] if memory else []
+    tables = [memory.rows.shard, memory.records.shard] if memory else []
     with path.open("wb") as file:
-        torch.save([strategy.model.state_dict(), strategy.moments, tables], file)
+        torch.save([strategy.model.state_dict(), strategy.adam.moments, tables], file)
         file.flush()
         os.fsync(file.fileno())
 

@@ -82,9 +82,9 @@ def sigterm(config: Config, control: Control) -> Figures:
     group, memory = trainer.group, trainer.memory
     assert memory is not None
     memory.recorded = range(max(0, memory.window - UNSAVED_RECORDS), memory.window)
-    first, last = (event // group.size for event in (memory.recorded.start, memory.recorded.stop))
+    first, last = (1 + event // group.size for event in (memory.recorded.start, memory.recorded.stop))
     memory.records.shard[first:last] = torch.rand(memory.records.shard.shape[1])
-    memory.rows.shard[:] = torch.rand(memory.rows.shard.shape[1])
+    memory.rows.shard[1:] = torch.rand(memory.rows.shard.shape[1])
     records = len(memory.recorded)
     os.sync()
     with suppress(Preempted):
@@ -95,7 +95,7 @@ def sigterm(config: Config, control: Control) -> Figures:
         "seconds": max(group.gather(seconds)),
         "cpu_seconds": sum(group.gather(cpu)),
         "bytes": sum(file.stat().st_size for file in files),
-        "written_nodes": sum(group.gather(int(memory.clock.shard.count_nonzero()))),
+        "written_nodes": sum(group.gather(len(memory.written_nodes()))),
         "nodes": trainer.workspace.graph.nodes,
         "records": records,
     }

@@ -5,6 +5,7 @@ Both get the same batches and candidates, and sampling is included. The steps ru
 
 import pkgutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -63,29 +64,27 @@ def mid_stream(config: Config, control: Control | None = None) -> Trainer:
 
 
 def rewound(trainer: Trainer) -> Trainer:
-    """Marks each node's last earlier event as written, so that steps read as much as after a whole pass."""
+    """As if every earlier event had been written, so that steps read as much as after a whole pass."""
     trainer.progress.epoch_step = 0
     if memory := trainer.memory:
-        start = next(trainer.epochs.batches(0, 0)).window
-        nodes = memory.clock.owned(0, trainer.workspace.graph.nodes)
-        asked = nodes.to(memory.stream.src.device)
-        last = memory.stream.index.latest(asked, torch.full_like(asked, start), 1)
-        memory.clock.put(nodes, last.to(nodes.device) + 1)
-        memory.window, memory.staged = start, []
+        memory.intake = replace(memory.intake, start=0)
+        memory.window, memory.staged = next(trainer.epochs.batches(0, 0)).window, []
+        trainer.shapes = trainer.shapes and trainer.sampled_shapes()
     return trainer
 
 
 def our_steps(trainer: Trainer, mode: Mode = "training") -> Steps:
-    workspace = trainer.workspace
-    loader = workspace.loader(_candidates(workspace, mode), stream=workspace.train_stream, epoch=0)
-    if trainer.memory and mode != "training":
-        trainer.memory.freeze(workspace.model.eval().message_update)
-    for inputs in loader.over(trainer.epochs.batches(0, 0)):
-        if mode == "training":
+    workspace, memory = trainer.workspace, trainer.memory
+    if mode == "training":
+        for inputs in trainer.batches():
             trainer.step(inputs)
-        else:
-            with torch.no_grad():
-                inputs.run(workspace.model.eval(), trainer.memory)
+            yield len(inputs.batch.events)
+        return
+    if memory:
+        memory.freeze(workspace.model.eval().message_update)
+    for inputs in workspace.loader(_candidates(workspace, mode)).over(trainer.epochs.batches(0, 0), memory):
+        with torch.no_grad():
+            inputs.run(workspace.model.eval(), memory)
         yield len(inputs.batch.events)
 
 

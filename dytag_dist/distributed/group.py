@@ -1,6 +1,5 @@
 """The workers that share a job, and the collectives between them. With one worker each is a no-op."""
 
-import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
-_ID_BITS = 44
 _ENVELOPE_WORDS = 8192  # over all ranks: so few that sending them costs less than a second exchange
 
 
@@ -67,28 +65,27 @@ class WorkerGroup:
         )
 
     def side_channel(self) -> Self:
-        """The same workers on a connection of its own, for another thread."""
+        """The same workers on a connection of its own, for another thread. All the job's workers call it."""
         if self.size == 1:
             return self
-        return replace(self, host_group=dist.new_group(backend="gloo", timeout=self.timeout))
+        return replace(
+            self, host_group=dist.new_subgroups(self.size, timeout=self.timeout, backend="gloo")[0]
+        )
 
     def share(self, count: int, rank: int | None = None) -> slice:
         """A worker's part of `count` items; by default this one's."""
         rank = self.rank if rank is None else rank
         return slice(count * rank // self.size, count * (rank + 1) // self.size)
 
-    def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """As `unique` with its inverse, but owner after owner, so that their rows arrive in order."""
-        if self.size == 1:
-            return ids.unique(return_inverse=True)
-        keys, index = (ids + (ids.clamp(min=0) % self.size << _ID_BITS)).unique(return_inverse=True)
-        return torch.where(keys < 0, keys, keys % (1 << _ID_BITS)), index
-
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             tensor = tensor.clone()
-            dist.all_reduce(tensor, group=self._group(tensor))
+            self.sum_in_place(tensor)
         return tensor
+
+    def sum_in_place(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self._group(tensor))
 
     def once(self, tensor: Tensor) -> Tensor:
         """This worker's part of a value that all of them hold, so that `sum` gives it back exactly."""
@@ -98,12 +95,12 @@ class WorkerGroup:
         """Starts asking whether any worker raises each flag; the result waits for the answer."""
         if self.size == 1:
             return lambda: list(flags)
-        votes = torch.tensor(flags, dtype=torch.int32)
-        work = dist.all_reduce(votes, group=self.host_group, async_op=True)
+        votes = np.array(flags, np.int32)
+        work = dist.all_reduce(torch.from_numpy(votes), group=self.host_group, async_op=True)
 
         def answer() -> list[bool]:
             work.wait()
-            return votes.bool().tolist()
+            return (votes > 0).tolist()
 
         return answer
 
@@ -117,26 +114,24 @@ class WorkerGroup:
         """Sends `sent[r]` consecutive rows to each rank r, and returns what the ranks sent here."""
         arrived = rows.new_empty((sum(received), *rows.shape[1:]))
         dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=self._group(rows))
-        self.traffic.sent += rows[: len(rows) - sent[self.rank]].nbytes
+        self.traffic.sent += rows.nbytes * (len(rows) - sent[self.rank]) // max(1, len(rows))
         return arrived
 
-    def announce(self, ids: Tensor, sent: list[int]) -> tuple[Tensor, list[int]]:
-        """As `exchange`, for int64 rows on the host whose numbers the others lack. Also returns those.
+    def announce(self, ids: np.ndarray, sent: list[int]) -> tuple[np.ndarray, list[int]]:
+        """As `exchange`, for int64 ids whose numbers the others lack. Also returns those.
 
-        Rows that fit in an envelope of fixed size travel with their number.
+        Ids that fit in an envelope of fixed size travel with their number.
         """
-        width, ones = math.prod(ids.shape[1:]), [1] * self.size
-        room = _ENVELOPE_WORDS // self.size // width
-        envelopes = np.zeros((self.size, 2 + room * width), np.int64)
+        ones, room = [1] * self.size, _ENVELOPE_WORDS // self.size
+        envelopes = np.zeros((self.size, 2 + room), np.int64)
         envelopes[:, 0], envelopes[:, 1] = sent, max(sent)
-        for envelope, part in zip(envelopes, ids.split(sent), strict=True) if max(sent) <= room else ():
-            envelope[2 : 2 + part.numel()] = part.numpy().ravel()
+        if max(sent) <= room:
+            envelopes[:, 2:][np.arange(room) < envelopes[:, :1]] = ids
         arrived = self.exchange(torch.from_numpy(envelopes), ones, ones).numpy()
         received = arrived[:, 0].tolist()
         if arrived[:, 1].max() > room:  # which every rank finds alike
-            return self.exchange(ids, sent, received), received
-        parts = [envelope[2 : 2 + count * width] for envelope, count in zip(arrived, received, strict=True)]
-        return torch.from_numpy(np.concatenate(parts).reshape(-1, *ids.shape[1:])), received
+            return self.exchange(torch.from_numpy(ids), sent, received).numpy(), received
+        return arrived[:, 2:][np.arange(room) < arrived[:, :1]], received
 
     def _group(self, tensor: Tensor) -> dist.ProcessGroup | None:
         return self.device_group if tensor.is_cuda else self.host_group

@@ -5,7 +5,8 @@ from typing import ParamSpec, TypeVar, cast
 
 import numba
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:

@@ -39,6 +39,12 @@ class EpochSchedule:
         """Whether this group returns to the start of the stream, and so forgets."""
         return (self.subgroup + epoch) % len(self.stretches) == 0
 
+    def first_event(self, epoch: int) -> int:
+        """From which this group has gone through the stream, since it last started over."""
+        has_returned = self.subgroup + epoch >= len(self.stretches)
+        start = self.schedule.bounds[self.stretches[0 if has_returned else self.subgroup].start]
+        return int(self.schedule.events[int(start)])
+
     def batches(self, epoch: int, first_step: int) -> Iterator[EventBatch]:
         stretch = self.stretches[(self.subgroup + epoch) % len(self.stretches)]
         for step in range(first_step, self.steps):

@@ -4,6 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dytag_dist.graph.compiled import compiled
+from dytag_dist.graph.lookups import flat, lower_bounds, places_in
+
 
 class TemporalIndex:
     """Sorted `owner * (events + 1) + event` keys. Events are numbered in time order, so that is enough.
@@ -15,19 +18,14 @@ class TemporalIndex:
         self.keys = keys
         self.stride = events + 1
 
-    def to(self, device: torch.device) -> "TemporalIndex":
-        return TemporalIndex(self.keys.to(device), self.stride - 1)
-
     def span(self, owners: Tensor, cuts: Tensor) -> tuple[Tensor, Tensor]:
         """Where each owner's events before its cut begin and end among the keys."""
         base = owners * self.stride
-        return torch.searchsorted(self.keys, base), torch.searchsorted(self.keys, base + cuts)
+        return places_in(self.keys, base), places_in(self.keys, base + cuts)
 
     def latest(self, owners: Tensor, cuts: Tensor, count: int) -> Tensor:
         """[owners, count] events before each cut, newest first, then -1."""
-        first, end = self.span(owners, cuts)
-        slots = end[:, None] - 1 - torch.arange(count, device=owners.device)
-        return self._events_at(slots, slots >= first[:, None])
+        return torch.from_numpy(_latest(self.keys.numpy(), flat(owners) * self.stride, flat(cuts), count))
 
     def ranked(self, owners: Tensor, cuts: Tensor, ranks: Tensor) -> tuple[Tensor, Tensor]:
         """How many events precede each cut; and the rank-th latest of them, then the earliest, or -1."""
@@ -46,10 +44,21 @@ class TemporalIndex:
         first, end = self.span(owners, cuts)
         lengths = (end - first).clamp(max=limit)
         shifts = (end - lengths.cumsum(0)).repeat_interleave(lengths)
-        return self.keys[shifts + torch.arange(len(shifts), device=owners.device)] % self.stride, lengths
+        return self.keys[shifts + torch.arange(len(shifts))] % self.stride, lengths
 
     def _events_at(self, slots: Tensor, real: Tensor) -> Tensor:
         return torch.where(real, self.keys.take(slots * real) % self.stride, -1)
+
+
+@compiled
+def _latest(keys: np.ndarray, bases: np.ndarray, cuts: np.ndarray, count: int) -> np.ndarray:
+    events = np.full((len(bases), count), -1, np.int64)
+    for row, end in enumerate(lower_bounds(keys, bases + cuts)):
+        for slot in range(min(count, end)):
+            if keys[end - 1 - slot] < bases[row]:
+                break
+            events[row, slot] = keys[end - 1 - slot] - bases[row]
+    return events
 
 
 def node_keys(src: np.ndarray, dst: np.ndarray, events: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from torch import Tensor
 from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.graph.index import TemporalIndex
+from dytag_dist.graph.lookups import places_in
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,8 @@ class PairIndex:
     Withholding a node removes all of a pair's events or none, so training needs no index of its own.
     """
 
-    def __init__(
-        self, graph: GraphArrays, cache: MachineCache, directed: bool, device: torch.device | str = "cpu"
-    ) -> None:
-        self._graph, self._cache, self._directed, self._device = graph, cache, directed, device
-
-    def to(self, device: torch.device) -> "PairIndex":
-        return PairIndex(self._graph, self._cache, self._directed, device)
+    def __init__(self, graph: GraphArrays, cache: MachineCache, directed: bool) -> None:
+        self._graph, self._cache, self._directed = graph, cache, directed
 
     @property
     def is_built(self) -> bool:
@@ -57,7 +53,7 @@ class PairIndex:
         pairs, nodes = self._arrays["pairs"], self._graph.nodes
         real = ((src >= 0) & (src < nodes)) & ((dst >= 0) & (dst < nodes))
         asked = self._numbers(src, dst) * real
-        owners = torch.searchsorted(pairs, asked).clamp_(max=len(pairs) - 1)
+        owners = places_in(pairs, asked).clamp_(max=len(pairs) - 1)
         return owners, real & (pairs.take(owners) == asked)
 
     def _numbers(self, src: Tensor, dst: Tensor) -> Tensor:
@@ -68,7 +64,7 @@ class PairIndex:
     def _arrays(self) -> dict[str, Tensor]:
         key = {"kind": "pairs", "graph": self._graph.fingerprint, "directed": self._directed}
         arrays = self._cache.arrays(key, self._build)
-        return {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _build(self, folder: Path) -> None:
         graph = self._graph

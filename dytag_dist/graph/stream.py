@@ -1,7 +1,7 @@
 """The event stream as tensors, and the histories that can be read from it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
+from dytag_dist.graph.compiled import compiled
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.index import TemporalIndex, node_keys
+from dytag_dist.graph.lookups import flat
 from dytag_dist.graph.pairs import PairHistory, PairIndex
 from dytag_dist.graph.timescale import TimeScale
 
@@ -60,11 +62,6 @@ class Stream:
         index = TemporalIndex(tensor(keys), graph.events)
         pairs, links = (PairIndex(graph, cache, directed) for directed in (True, False))
         return cls(tensor(graph.src), tensor(graph.dst), tensor(graph.time), index, scale, pairs, links)
-
-    def to(self, device: torch.device) -> Self:
-        """A copy that answers on the device, under `with device`."""
-        parts = {name: part.to(device) for name, part in vars(self).items() if hasattr(part, "to")}
-        return replace(self, **parts)
 
     def cuts(self, times: Tensor) -> Tensor:
         """How many events are strictly earlier than each time."""
@@ -124,9 +121,28 @@ class Stream:
         return self.links.earliest(nodes, others, self.cuts(times))
 
     def _history(self, nodes: Tensor, times: Tensor, events: Tensor) -> History:
-        mask = events >= 0
-        src, dst = self.src[events], self.dst[events]
-        outgoing = (src == nodes[:, None]) & mask
-        neighbors = torch.where(mask, torch.where(outgoing, dst, src), -1)
-        then = torch.where(mask, self.time[events], times[:, None])
-        return History(events, neighbors, outgoing, then, self.scale.gaps(times[:, None], then), mask)
+        columns = (self.src.numpy(), self.dst.numpy(), self.time.numpy())
+        found = _describe(*columns, flat(nodes), flat(times), events.contiguous().numpy(), self.scale.unit)
+        return History(events, *map(torch.from_numpy, found))
+
+
+@compiled
+def _describe(
+    src: np.ndarray,
+    dst: np.ndarray,
+    time: np.ndarray,
+    nodes: np.ndarray,
+    times: np.ndarray,
+    events: np.ndarray,
+    unit: float,
+) -> tuple[np.ndarray, ...]:
+    """The other fields of a `History`. No branch depends on what is read, so that the reads overlap."""
+    neighbors, then = np.empty_like(events), np.empty(events.shape, times.dtype)
+    outgoing, gaps = np.empty(events.shape, np.bool_), np.empty(events.shape, np.float32)
+    for row, node in enumerate(nodes):
+        for slot, event in enumerate(events[row]):
+            neighbors[row, slot] = src[event] + dst[event] - node if event >= 0 else -1
+            outgoing[row, slot] = (event >= 0) & (src[event] == node)
+            then[row, slot] = time[event] if event >= 0 else times[row]
+            gaps[row, slot] = (times[row] - then[row, slot]) / unit
+    return neighbors, outgoing, then, gaps, events >= 0

@@ -17,10 +17,12 @@ from dytag_dist.data.manifest import Manifest
 from dytag_dist.graph.batches import Schedule
 from dytag_dist.inference.segments import Segment, SegmentedRecords, SegmentedRows
 from dytag_dist.inference.trained import LoadedModel
+from dytag_dist.sizing.hardware import planning_threads
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.store.paging import zeros_on_disk
-from dytag_dist.store.state import IndexClock, StateTables
+from dytag_dist.store.state import Intake, StateTables
 from dytag_dist.training.loader import BatchLoader
+from dytag_dist.training.planners import Planners
 
 SEGMENTS = 8  # in the stream that the run trained on; more take more disk, and shorten a past query's replay
 
@@ -32,10 +34,13 @@ class Replay:
         self.loaded, self.config, self._advance = loaded, config, advance
         self.windows = layout.windows(loaded.graph.time, config.train.batch_size)
         self.segments: list[Segment] = []
-        self.clock = IndexClock(loaded.stream.index, features.group)
-        rows = SegmentedRows(self.segments, self.clock, layout.row_width(features.width))
-        tables = StateTables(rows, self.clock, SegmentedRecords(self.segments, self.clock, layout.record))
-        self.memory = NodeMemory(layout, tables, loaded.stream, features, features.group)
+        intake, group, width = Intake(loaded.stream.index), features.group, layout.row_width(features.width)
+        rows = SegmentedRows(
+            self.segments, group, width, lambda nodes: intake.last_events(nodes, self.memory.window)
+        )
+        tables = StateTables(rows, SegmentedRecords(self.segments, group, layout.record))
+        self.memory: NodeMemory = NodeMemory(layout, tables, intake, loaded.stream, features)
+        self._planners = Planners(planning_threads(config, group.device))
         self.memory.freeze(loaded.model.message_update)
         self.bounds = segment_bounds(self.windows, loaded.trained.checkpoint.manifest["counts"]["events"])
         self._stored = 0  # how many of the memory's segments are finished ones
@@ -69,7 +74,7 @@ class Replay:
     def _keep(self, count: int) -> None:
         del self.segments[count:]
         self._stored = count
-        self.memory.window = self.clock.end = int(self.bounds[count])
+        self.memory.window = int(self.bounds[count])
 
     def _segment(self) -> range:
         return range(*self.bounds[self._stored : self._stored + 2].tolist())
@@ -85,10 +90,10 @@ class Replay:
             self.segments.append(self._empty_segment(self._segment()))
         between = self.windows[slice(*self.windows.searchsorted([memory.window, window]))]
         schedule = Schedule(range(memory.window, window), self.config.eval.batch_size, between)
-        for done, inputs in enumerate(
-            BatchLoader(self.config, loaded.model, loaded.tables, loaded.stream, memory.group).over(schedule),
-            1,
-        ):
+        loader = BatchLoader(
+            self.config, loaded.model, loaded.tables, loaded.stream, memory.group, planners=self._planners
+        )
+        for done, inputs in enumerate(loader.over(schedule, memory), 1):
             inputs.run(loaded.model, memory)
             if shown:
                 self._advance(f"snapshot {self._stored + 1} of {len(self.bounds) - 1}", done, len(schedule))

@@ -18,6 +18,7 @@ from dytag_dist.models.base import Model, NodeModel, Output
 from dytag_dist.models.inputs import EVALUATION_EPOCH, prepare_inputs
 from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.transfers import to_device
+from dytag_dist.store.view import GraphView
 from dytag_dist.tasks.registry import TASKS
 
 _SHARING_BATCHES = 32  # so many embed a (node, time) once between them
@@ -76,9 +77,9 @@ class Scorer:
         """All of `queries` lie in one window."""
         if self.replay:
             self.replay.seek(int(self._windows(queries.times[:1])[0]))
-        tables, seed = self.loaded.tables, self.config.train.seed
-        inputs = prepare_inputs(self.model, queries, self.stream, tables, seed, EVALUATION_EPOCH)
-        return inputs.score(self.model, self.replay.memory if self.replay else None)
+        memory, seed = self.replay.memory if self.replay else None, (self.config.train.seed, EVALUATION_EPOCH)
+        view = GraphView(self.stream, self.loaded.tables, seed, memory, memory.window if memory else 0)
+        return prepare_inputs(self.model, queries, view).score(self.model)
 
     def _windows(self, times: Tensor) -> np.ndarray:
         assert self.replay is not None

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.store.paging import MappedRows
-from dytag_dist.store.state import IndexClock
-from dytag_dist.store.table import Route, ShardedTable
+from dytag_dist.store.routes import Route
+from dytag_dist.store.table import ShardedTable
 
 
 @dataclass(frozen=True)
@@ -36,40 +37,51 @@ class Segment:
 class SegmentedTable(ShardedTable):
     """Of one worker. Only the last segment is written, and only it may reach past the open window."""
 
-    def __init__(self, segments: list[Segment], clock: IndexClock, width: int) -> None:
-        super().__init__(torch.empty(0, width), clock.group)
-        self.segments, self.clock = segments, clock
+    def __init__(self, segments: list[Segment], group: WorkerGroup, width: int) -> None:
+        super().__init__(torch.empty(1, width), group)
+        self.segments = segments
 
     def _gather(self, events: Tensor, select: Callable[[Segment, Tensor], Tensor]) -> Tensor:
         """For each event, a row from its segment. `select` gets the positions that a segment serves."""
-        rows = self.shard.new_empty(len(events), self.shard.shape[1])
+        rows = self.shard.new_zeros(len(events), self.shard.shape[1])  # event -1 has no segment
         starts = torch.tensor([segment.start for segment in self.segments], dtype=torch.int64)
         owners = torch.searchsorted(starts, events, right=True) - 1
-        for number in owners[owners >= 0].unique().tolist():  # before any segment, callers want no row
+        for number in owners[owners >= 0].unique().tolist():
             served = (owners == number).nonzero()[:, 0]
             rows.index_copy_(0, served, select(self.segments[number], served))
-        return rows
+        return rows.to(self.group.device)
 
 
 class SegmentedRows(SegmentedTable):
-    def read(self, route: Route, device: torch.device) -> Tensor:
+    def __init__(
+        self, segments: list[Segment], group: WorkerGroup, width: int, last_events: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__(segments, group, width)
+        self._last_events = last_events  # of some nodes, before the open window
+
+    def read(self, route: Route) -> Tensor:
+        nodes = torch.from_numpy(route.ids)
+
         def select(segment: Segment, served: Tensor) -> Tensor:
-            return segment.rows.select(torch.searchsorted(segment.nodes, route.ids[served]))
+            return segment.rows.select(torch.searchsorted(segment.nodes, nodes[served]), nodes.device)
 
-        return self._gather(self.clock.read(route, device)[:, 0] - 1, select).to(device)
+        return self._gather(self._last_events(nodes), select)
 
-    def put(self, ids: Tensor, rows: Tensor) -> None:
+    def put(self, route: Route, arrived: Tensor) -> None:
         segment = self.segments[-1]
-        segment.rows.tensor.index_copy_(0, torch.searchsorted(segment.nodes, ids.contiguous()), rows.cpu())
+        places = torch.from_numpy(segment.nodes.numpy().searchsorted(route.ids))
+        segment.rows.tensor.index_copy_(0, places, arrived.cpu())
 
 
 class SegmentedRecords(SegmentedTable):
-    def read(self, route: Route, device: torch.device) -> Tensor:
+    def read(self, route: Route) -> Tensor:
+        events = torch.from_numpy(route.ids)
+
         def select(segment: Segment, served: Tensor) -> Tensor:
-            return segment.records.select(route.ids[served] - segment.start)
+            return segment.records.select(events[served] - segment.start, events.device)
 
-        return self._gather(route.ids, select).to(device)
+        return self._gather(events, select)
 
-    def put(self, ids: Tensor, rows: Tensor) -> None:
+    def put(self, route: Route, arrived: Tensor) -> None:
         segment = self.segments[-1]
-        segment.records.tensor.index_copy_(0, ids - segment.start, rows.cpu())
+        segment.records.tensor.index_copy_(0, torch.from_numpy(route.ids - segment.start), arrived.cpu())

@@ -11,9 +11,10 @@ from dytag_dist.config.base import Section
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.layers.decoder import PairDecoder
-from dytag_dist.store.memory import Update, Writes
+from dytag_dist.store.memory import Update
 from dytag_dist.store.state import StateLayout
 from dytag_dist.store.view import GraphView
+from dytag_dist.store.writes import Writes
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
@@ -90,6 +91,9 @@ class Model(nn.Module):
     static: ClassVar[bool] = False  # True if it sees the training period's graph, whatever the time asked
     bounded: ClassVar[bool] = True  # False if it has weights for each node
     keyed_dropout: ClassVar[bool] = False  # True if it gives every `Dropout` the keys of its rows
+    # True if rows of zeros at the end of any tensor of its queries and its plan change no other row's result,
+    # and nothing else in a plan differs between batches. Its steps can then have a few fixed shapes.
+    paddable: ClassVar[bool] = False
     learning_rate: ClassVar[float] = 1e-4  # the default of `train.lr`
     bf16_from_dim: ClassVar[float] = 512  # the `model.dim` from which bf16 is the faster on a CPU
     shuffles: ClassVar[bool] = False  # the default of `train.shuffle`
@@ -112,6 +116,10 @@ class Model(nn.Module):
     def embeds_alone(cls, settings: Any) -> bool:
         """Whether the source's embedding, as its decoder gets it, is the same in any pair."""
         return issubclass(cls, NodeModel)
+
+    @classmethod
+    def can_pad(cls, settings: Any) -> bool:
+        return vars(cls).get("paddable", False)  # a subclass has to say so itself
 
     @property
     def worker_invariant(self) -> bool:

@@ -14,6 +14,7 @@ from dytag_dist.store.memory import NodeRows
 class DyRep(MemoryModel):
     Settings = MemorySettings
     reads_only_memory = True
+    paddable = True
 
     def __init__(self, settings: MemorySettings, shape: ModelShape) -> None:
         super().__init__(settings, shape, message_vectors=2)

@@ -1,15 +1,19 @@
 """How any caller runs a model: plan, fetch, forward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.queries import Queries
-from dytag_dist.graph.stream import Stream
 from dytag_dist.models.base import Model, Output
-from dytag_dist.store.memory import NodeMemory
+from dytag_dist.store.features import FeatureTable, Rows
+from dytag_dist.store.routes import Route
+from dytag_dist.store.table import ShardedTable
 from dytag_dist.store.transfers import to_device
-from dytag_dist.store.view import GraphView, InputTables
+from dytag_dist.store.view import GraphView, Request
 
 EVALUATION_EPOCH = -1  # fixed, so that every evaluation draws the same neighbours and negatives
 
@@ -17,29 +21,48 @@ Forward = Callable[[Queries, Any], Output]
 
 
 @dataclass(frozen=True)
+class Read:
+    """Of rows that can change or that other workers hold, and so must wait for the batch's turn."""
+
+    table: ShardedTable
+    route: Route
+    rows: Rows
+
+
+@dataclass(frozen=True)
 class ModelInputs:
     queries: Queries
     plan: Any
-    view: GraphView
+    reads: list[Read]
 
-    def score(self, forward: Forward, memory: NodeMemory | None) -> Output:
-        """Fetches what other workers or node memory hold, and writes nothing. A collective."""
-        self.view.complete(memory)
+    def complete(self) -> None:
+        """A collective."""
+        for read in self.reads:
+            read.rows.values = read.table.read(read.route).float()
+
+    def score(self, forward: Forward) -> Output:
+        """Writes nothing. A collective."""
+        self.complete()
         return forward(self.queries, self.plan)
 
 
-def prepare_inputs(
-    model: Model, queries: Queries, stream: Stream, tables: InputTables, seed: int, epoch: int
-) -> ModelInputs:
-    """All that needs neither weights nor another worker, and so can run ahead in any thread."""
-    sampled = tables.device_streams.get(stream.index, stream)
-    view = GraphView(sampled, tables.nodes, tables.events, (seed, epoch))
-    if sampled is stream:
-        plan = model.plan(view, queries)
-    else:
-        queries = to_device(queries, view.device)
-        with view.device:  # so that a plan need not say where its new tensors go
-            plan = model.plan(view, queries)
-    view.prefetch()
-    planned = (queries, plan) if view.device.type == "cpu" else to_device((queries, plan), view.device)
-    return ModelInputs(planned[0], planned[1], view)
+def prepare_inputs(model: Model, queries: Queries, view: GraphView) -> ModelInputs:
+    """Every stage at once, for a worker that needs no other."""
+    plan = model.plan(view, queries)
+    prefetch(view.requests)
+    reads = find_routes(view.requests, WorkerGroup(view.device))
+    return to_device(ModelInputs(queries, plan, reads), view.device)
+
+
+def prefetch(requests: Iterable[Request]) -> None:
+    """Fills in the rows that never change and need no other worker."""
+    for request in requests:
+        if isinstance(request.table, FeatureTable) and not request.shared:
+            request.rows.values = request.table.fetch(torch.from_numpy(request.ids))
+
+
+def find_routes(requests: Iterable[Request], channel: WorkerGroup) -> list[Read]:
+    """For the other rows. A collective over `channel`."""
+    return [
+        Read(each.shared, Route.for_reading(each.ids, channel), each.rows) for each in requests if each.shared
+    ]

@@ -24,6 +24,7 @@ class JODIE(MemoryModel):
     Settings = JODIESettings
     bf16_from_dim = 512
     reads_only_memory = True
+    paddable = True
     search_space: ClassVar[dict[str, Any]] = {
         key: values for key, values in MemoryModel.search_space.items() if key != "model.neighbors"
     }

@@ -12,9 +12,10 @@ from dytag_dist.graph.stream import History
 from dytag_dist.models.base import ModelSettings, ModelShape, NodeModel
 from dytag_dist.models.layers.basic import TimeEncoder, take, with_zero_row
 from dytag_dist.store.features import Rows
-from dytag_dist.store.memory import NodeRows, Update, Writes
+from dytag_dist.store.memory import NodeRows, Update
 from dytag_dist.store.state import StateLayout
 from dytag_dist.store.view import GraphView, NodeState
+from dytag_dist.store.writes import Writes
 
 
 class MemorySettings(ModelSettings):

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from dytag_dist.config import Config
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.hashing import keyed_integers
+from dytag_dist.graph.lookups import unique
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import AttentionSettings, ModelShape, NodeModel, Output
 from dytag_dist.models.layers.attention import QueryBlock
 from dytag_dist.models.layers.basic import TimeEncoder, take, two_layers
 from dytag_dist.models.layers.history_encoder import HistoryEncoder
-from dytag_dist.models.layers.ragged import Ragged
+from dytag_dist.models.layers.packed import PackedSequences
 from dytag_dist.store.features import Rows
 from dytag_dist.store.view import GraphView
 
@@ -65,15 +66,14 @@ class MoMentSettings(AttentionSettings):
 @dataclass(frozen=True)
 class MoMentPlan:
     event_features: Rows
-    sequences: Ragged  # of (event features, gap) tokens
+    sequences: PackedSequences  # of (event features, gap) tokens
     gaps: Tensor  # distinct
     gap_slots: Tensor  # [queries, neighbours] into `gaps`
     in_window: Tensor  # [queries, neighbours]
     texts: Rows | None  # [queries, 1 + neighbours]: the node's own, then its neighbours'
     has_text: Tensor  # which of those slots are real
     batch_bias: Tensor | None  # [queries, queries], for attention across the batch
-    query_keys: Tensor  # for dropout, as are the next
-    token_keys: Tensor  # of `sequences`
+    query_keys: Tensor  # for dropout
 
 
 class MoMent(NodeModel):
@@ -82,6 +82,7 @@ class MoMent(NodeModel):
     settings: MoMentSettings
     learning_rate = 1e-3
     keyed_dropout = True
+    paddable = True
     penalty_name = "alignment loss"
     search_space: ClassVar[dict[str, Any]] = {
         "model.alpha": {"low": 0.1, "high": 0.5},
@@ -109,32 +110,31 @@ class MoMent(NodeModel):
             self.fusion = two_layers(small, small, dim)
             self.beta = nn.Parameter(torch.ones(1))
 
+    @classmethod
+    def can_pad(cls, settings: MoMentSettings) -> bool:
+        return super().can_pad(settings) and not settings.batch_attention
+
     def plan(self, graph: GraphView, queries: Queries) -> MoMentPlan:
         history = graph.latest(queries.nodes, queries.times, self.settings.neighbors)
         features = graph.event_features(history.events)
-        gaps, gap_slots = history.gaps.unique(return_inverse=True)
-        # A group of lengths costs some launches, and padding costs products: a GPU has products to spare.
-        step = max(1, 512 // self.settings.dim) if graph.device.type == "cpu" else self.settings.neighbors
-        sequences = Ragged.of(features.index * len(gaps) + gap_slots, history.mask, step)
+        gaps, gap_slots = unique(history.gaps)
         nodes = torch.cat([queries.nodes[:, None], history.neighbors], dim=1)
-        keys = query_keys(graph, queries)
         return MoMentPlan(
             features,
-            sequences,
+            PackedSequences.of(features.index, gap_slots, history.mask),
             gaps,
             gap_slots,
             in_window=history.mask & (history.gaps < self.time_window),
             texts=graph.node_features(nodes) if self.textual else None,
             has_text=nodes >= 0,
             batch_bias=None if self.independent else _same_column_bias(queries),
-            query_keys=keys,
-            token_keys=sequences.packed(keyed_integers(keys[:, None], torch.arange(self.settings.neighbors))),
+            query_keys=query_keys(graph, queries),
         )
 
     def embed(self, queries: Queries, plan: MoMentPlan) -> Output:
         times = self.time(plan.gaps)
         # Eq. 4, 5
-        structural = self.structure(plan.event_features.values, times, plan.sequences, plan.token_keys)
+        structural = self.structure(plan.event_features.values, times, plan.sequences, plan.query_keys)
         output = Output(embeddings=structural, details={"structural": structural})
         tokens, internal = output.details, []
         if plan.texts is not None:  # Eq. 1

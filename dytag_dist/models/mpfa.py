@@ -71,6 +71,7 @@ class MPFA(MemoryModel):
 
     Settings = MPFASettings
     reads_only_memory = True
+    paddable = True
     settings: MPFASettings
     learning_rate = 1e-4
 

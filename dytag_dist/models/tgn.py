@@ -19,6 +19,7 @@ class TGNSettings(MemorySettings, AttentionSettings):
 class TGN(MemoryModel):
     Settings = TGNSettings
     reads_only_memory = True
+    paddable = True
 
     def __init__(self, settings: TGNSettings, shape: ModelShape) -> None:
         super().__init__(settings, shape, message_vectors=1)

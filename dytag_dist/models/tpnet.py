@@ -24,9 +24,9 @@ from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.models.layers.mixer import Mixer
 from dytag_dist.models.layers.tokens import TokenInput, Tokens, with_itself
 from dytag_dist.store.features import Rows
-from dytag_dist.store.memory import Writes
 from dytag_dist.store.state import StateLayout
 from dytag_dist.store.view import GraphView, NodeState
+from dytag_dist.store.writes import Writes
 
 _SIGNS_A_WORD = 32
 

@@ -125,8 +125,6 @@ def estimate(required: Requirements, config: Config, machine: Machine, workers: 
         emulated=not machine.gpu,
     )
     sizes = _table_sizes(required, workers, group)
-    if machine.gpu and config.memory.index == "auto":
-        sizes = replace(sizes, index=_index_bytes(required, config))
     placement = place(sizes, room, workers)
     tables = _tables(required, config, sizes, placement, workers)
     items = tuple(item for item in (*tables, *working) if item != Item(item.name, item.home))
@@ -162,8 +160,7 @@ def _tables(
     def state(name: str, size: int, home: Home) -> Item:
         return Item(name, home + ", sharded" * (workers > 1), **{home: size})
 
-    index = sizes.index if placement.index == "device" else 0
-    yield Item("events and index", placement.index, index, mapped=_stream_bytes(required, config))
+    yield Item("events and index", "mapped", mapped=_stream_bytes(required, config))
     yield features("node features", sizes.node_features, placement.node_features, placement.hot_node_bytes)
     yield features(
         "event features", sizes.event_features, placement.event_features, placement.hot_event_bytes
@@ -180,16 +177,9 @@ def _tables(
 
 
 def _stream_bytes(required: Requirements, config: Config) -> int:
-    """The index, with labels, training's events and the period in which each node is first seen."""
-    return (
-        _index_bytes(required, config) + int((4 + 8 * config.split.train) * required.events) + required.nodes
-    )
-
-
-def _index_bytes(required: Requirements, config: Config) -> int:
-    """Ends and times; rows of features; the index and, if need be, that of pairs and training's own."""
-    optional = 1.5 * required.pair_indexes + config.split.train * bool(config.split.withheld_nodes)
-    return int((24 + 8 + 16 * (1 + optional)) * required.events) + 8 * required.nodes
+    """Ends, times, labels and rows of features; training's events; the index, and any others that it has."""
+    others = 1.5 * required.pair_indexes + config.split.train * bool(config.split.withheld_nodes)
+    return int((36 + 8 * config.split.train + 16 * (1 + others)) * required.events) + 9 * required.nodes
 
 
 def _working_set(
@@ -218,8 +208,6 @@ def _working_set(
     if required.state_row:  # both ends of a window's events: staged, joined, and sent to their owners
         staged = 3 * 2 * max(required.window, required.training.batch) * required.state_row // group
         yield computed("pending writes", staged)
-        clocks = 8 * required.nodes * (1 + required.replays_beside_training) // group
-        yield Item("node clocks", "host", host=clocks)
     if trains:
         part = min(
             _CHECKPOINT_PART, required.trained_events * max(2 * required.state_row, required.record) // group

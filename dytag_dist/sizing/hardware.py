@@ -20,8 +20,10 @@ from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.precision import has_fast_bf16
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.models.registry import model_class, model_settings
+from dytag_dist.tasks.registry import TASKS
 
 CUDA_CONTEXT_BYTES = 1 << 30  # assumed, for the driver's context, cuBLAS and NCCL
+_MOST_PLANNERS = 6
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 # oneDNN keeps a kernel for each shape, and every batch has new ones. Left between freed tensors they break up
@@ -42,6 +44,30 @@ def training_precision(config: Config, device: torch.device) -> str:
         return str(config.train.precision)
     is_wide = model_settings(config.model).dim >= model_class(config.model.name).bf16_from_dim
     return "bf16" if has_fast_bf16(device) and (is_wide or device.type == "cuda") else "fp32"
+
+
+def is_padded(config: Config, device: torch.device) -> bool:
+    """Whether steps have a few fixed shapes: for CUDA graphs, the compiler, or a CPU's bf16 kernels."""
+    if not _is_paddable(config):
+        return False
+    on_cpu_in_bf16 = device.type == "cpu" and training_precision(config, device) == "bf16"
+    return is_captured(config, device) or config.train.compile or on_cpu_in_bf16
+
+
+def is_captured(config: Config, device: torch.device) -> bool:
+    return device.type == "cuda" and config.cluster.strategy == "ddp" and _is_paddable(config)
+
+
+def _is_paddable(config: Config) -> bool:
+    model, settings = model_class(config.model.name), model_settings(config.model)
+    return model.can_pad(settings) and not TASKS[config.task.name].has_frozen_encoder
+
+
+def planning_threads(config: Config, device: torch.device) -> int:
+    """A CPU has none, unless it emulates a device: they would compete with the step for its cores."""
+    if device.type == "cuda":
+        return max(1, min(_MOST_PLANNERS, torch.get_num_threads() - 1))
+    return int(bool(config.memory.device))
 
 
 def seed_dropout(seed: int, device: torch.device) -> None:

@@ -1,7 +1,6 @@
 """Where each table lives, given the memory that there is."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from dytag_dist.store.features import FeatureHome
 from dytag_dist.store.table import Home
@@ -16,7 +15,6 @@ class TableSizes:
     node_state: int
     records: int
     snapshot: int  # the copy of node state that a checkpoint is written from
-    index: int = 0  # all that sampling reads; 0 where it is to stay on the host
 
 
 @dataclass
@@ -56,7 +54,6 @@ class Placement:
     snapshot: Home
     hot_node_bytes: int = 0  # of the device, for the most used rows of a mapped table
     hot_event_bytes: int = 0
-    index: Literal["device", "mapped"] = "mapped"  # and so where batches are sampled
 
 
 def place(sizes: TableSizes, room: Room, workers: int) -> Placement:
@@ -67,7 +64,7 @@ def place(sizes: TableSizes, room: Room, workers: int) -> Placement:
     shares = [-(-size // workers) for size in features]
     homes: list[FeatureHome] = ["sharded" if size and room.take_device(size) else "mapped" for size in shares]
     records = room.take(sizes.records)
-    on_device, hot = sizes.index and room.take_device(sizes.index), [0, 0]
+    hot = [0, 0]
     for number, size in enumerate(features):
         if homes[number] == "sharded" and room.take_device(size - shares[number]):
             homes[number] = "copied"
@@ -75,6 +72,4 @@ def place(sizes: TableSizes, room: Room, workers: int) -> Placement:
         if homes[number] == "mapped":
             hot[number] = min(size, room.free_on_device)
             room.take_device(hot[number])
-    return Placement(
-        homes[0], homes[1], node_state, records, snapshot, hot[0], hot[1], "device" if on_device else "mapped"
-    )
+    return Placement(homes[0], homes[1], node_state, records, snapshot, hot[0], hot[1])

@@ -21,9 +21,9 @@ from dytag_dist.models.inputs import prepare_inputs
 from dytag_dist.sizing.hardware import autocast, training_precision
 from dytag_dist.store.features import FeatureTable
 from dytag_dist.store.memory import NodeMemory
-from dytag_dist.store.state import IndexClock, StateTables
+from dytag_dist.store.state import Intake, StateTables
 from dytag_dist.store.table import ShardedTable
-from dytag_dist.store.view import InputTables
+from dytag_dist.store.view import GraphView, InputTables
 from dytag_dist.tasks.problem import Problem
 
 _NEGLIGIBLE_BYTES = 16 << 20
@@ -107,31 +107,33 @@ class Probe:
         self, events: Tensor, candidates: Callable[[Tensor], Tensor], training: bool
     ) -> tuple[int, int]:
         train, stream, model = self.problem.config.train, self.problem.stream, self.model.train(training)
-        memory = self._memory(int(events[0]))
+        view = GraphView(stream, self.tables, (train.seed, 0), self._memory(), int(events[0]))
         chosen = candidates(events)  # outside the meter, since the first call may build what it draws from
         with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(training), TensorMeter() as meter:
             queries = Queries.of(
                 stream.src[events], chosen, stream.time[events], share_columns=model.independent
             )
-            inputs = prepare_inputs(model, queries, stream, self.tables, train.seed, epoch=0)
+            inputs = prepare_inputs(model, queries, view)
             prepared = meter.alive
             with autocast(self.precision if training else "fp32", _ALONE.device):
-                logits = inputs.score(model, memory).logits
+                logits = inputs.score(model).logits
             if logits is not None and logits.requires_grad:
                 logits.sum().backward()
         return prepared, meter.peak
 
-    def _memory(self, event: int) -> NodeMemory | None:
-        """As if every event before this one had been written."""
+    def _memory(self) -> NodeMemory | None:
+        """As if every earlier event had been written."""
         if (layout := self.model.state) is None:
             return None
         graph, stream, features = self.problem.graph, self.problem.stream, self.tables.events
-        rows = ShardedTable(torch.zeros(layout.row_width(features.width)).expand(graph.nodes, -1), _ALONE)
-        records = ShardedTable(torch.zeros(layout.record).expand(graph.events, -1), _ALONE)
-        tables = StateTables(rows, IndexClock(stream.index, _ALONE, event), records)
-        memory = NodeMemory(layout, tables, stream, features, _ALONE)
-        memory.window = event
-        return memory
+        rows, records = (
+            ShardedTable(torch.zeros(width).expand(1 + count, -1), _ALONE)
+            for count, width in (
+                (graph.nodes, layout.row_width(features.width)),
+                (graph.events, layout.record),
+            )
+        )
+        return NodeMemory(layout, StateTables(rows, records), Intake(stream.index), stream, features)
 
 
 class _BlankFeatures(FeatureTable):

@@ -6,12 +6,15 @@ from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dytag_dist.data.arrays import Features
 from dytag_dist.distributed.group import WorkerGroup
+from dytag_dist.graph.lookups import unique
 from dytag_dist.store.paging import MappedRows
-from dytag_dist.store.table import Route, ShardedTable
+from dytag_dist.store.routes import Route
+from dytag_dist.store.table import ShardedTable
 from dytag_dist.store.transfers import moved
 
 FeatureHome = Literal["copied", "sharded", "mapped"]
@@ -31,7 +34,7 @@ class FeatureTable:
         self, features: Features, group: WorkerGroup, home: FeatureHome = "mapped", hot: Tensor | None = None
     ) -> None:
         """`hot` lists, sorted, the rows of a mapped table that the device keeps."""
-        self.rows = self.device_rows = torch.from_numpy(features.rows)
+        self.rows = torch.from_numpy(features.rows)
         self.vectors = torch.from_numpy(features.vectors)
         self.width = self.vectors.shape[1]
         self.group = group
@@ -43,27 +46,21 @@ class FeatureTable:
             self.on_device = self._loaded(torch.arange(len(self.vectors)))
         elif home == "sharded":
             owned = torch.arange(len(self.vectors))[group.rank :: group.size]
-            self.sharded = ShardedTable(self._loaded(owned), group)
+            self.sharded = ShardedTable(self._loaded(F.pad(owned, (1, 0))), group)
         else:
             self.on_device = None if hot is None else self._loaded(hot)
             self._file = MappedRows(features.vectors)
 
-    def locate_on_device(self) -> None:
-        """Lets `locate` also take ids that are on the device."""
-        self.device_rows = self.rows.to(self.group.device)
-
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct rows of some nodes or events, and an index into them. Id -1 has the zero row."""
-        rows = self.rows if ids.is_cpu else self.device_rows
-        distinct, index = (rows[ids] * (ids >= 0)).unique(return_inverse=True)
-        is_copied = self.on_device is not None and self.hot is None
-        return distinct if is_copied else distinct.cpu(), index  # the host finds rows that are elsewhere
+        return unique(self.rows.take(ids) * (ids >= 0))
 
     def fetch(self, rows: Tensor) -> Tensor:
-        """Float32 vectors on the device. A collective if the table is sharded."""
+        """Float32 vectors on the device; zeros for row -1. A collective if the table is sharded."""
         device = self.group.device
         if self.sharded is not None:
-            return self.sharded.read(Route(rows, self.group), device).float()
+            return self.sharded.read(Route.for_reading(rows.numpy(), self.group)).float()
+        rows = rows.clamp(min=0)
         if self.on_device is None:
             return self._streamed(rows).float()
         if self.hot is None:
@@ -79,7 +76,7 @@ class FeatureTable:
 
     def _streamed(self, rows: Tensor) -> Tensor:
         assert self._file is not None
-        return moved(self._file.select(rows), self.group.device)
+        return self._file.select(rows, self.group.device)
 
     def _loaded(self, rows: Tensor) -> Tensor:
         loaded = self.vectors.new_empty((len(rows), self.width), device=self.group.device)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dytag_dist.data.cache import readable
 from dytag_dist.errors import StorageError
+from dytag_dist.store.transfers import gathered
 
 _REQUEST_PAGES = 32  # the kernel cuts a longer request short
 
@@ -31,11 +32,11 @@ class MappedRows:
         if self._map is not None:
             self._map.madvise(mmap.MADV_RANDOM)
 
-    def select(self, rows: Tensor) -> Tensor:
+    def select(self, rows: Tensor, device: torch.device) -> Tensor:
         before = _blocks_read()
         if self._cold and len(rows):
             self._request(np.sort(rows.numpy()))
-        selected = self.tensor.index_select(0, rows)
+        selected = gathered(self.tensor, rows, device)
         self._cold = _blocks_read() > before
         return selected
 

@@ -13,7 +13,7 @@ from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.batches import window_starts
 from dytag_dist.graph.index import TemporalIndex
-from dytag_dist.store.table import Home, Route, ShardedTable
+from dytag_dist.store.table import Home, ShardedTable
 
 
 @dataclass(frozen=True)
@@ -46,31 +46,33 @@ class StateHomes:
 @dataclass(frozen=True)
 class StateTables:
     rows: ShardedTable  # for each node, its memory and its pending message
-    clock: ShardedTable  # for each node, its last event plus one. Planning reads it, so it is on the host
     records: ShardedTable  # for each event
     snapshot_folder: Path | None = None  # if the host has no room for a checkpoint's copy of `rows`
 
     @classmethod
     def zeros(cls, layout: StateLayout, graph: GraphArrays, group: WorkerGroup, homes: StateHomes) -> Self:
         zeros = partial(ShardedTable.zeros, group=group, scratch=homes.scratch)
-        rows = zeros(graph.nodes, layout.row_width(graph.widths[1]), "float32", home=homes.nodes)
+        rows = zeros(graph.nodes, layout.row_width(graph.widths[1]), home=homes.nodes)
         if homes.reserved and homes.nodes == "host":
             rows.shard.zero_()
         events, home = (graph.events, homes.records) if layout.record else (0, "host")
-        records = zeros(events, layout.record, "float32", home=home)
-        clock = zeros(graph.nodes, 1, "int64", home="host")
-        return cls(rows, clock, records, homes.scratch if homes.snapshot == "disk" else None)
+        records = zeros(events, layout.record, home=home)
+        return cls(rows, records, homes.scratch if homes.snapshot == "disk" else None)
 
 
-class IndexClock(ShardedTable):
-    """For one worker that has written every event before `end`: the index knows each node's last."""
+@dataclass(frozen=True)
+class Intake:
+    """The events that a memory takes in. So every worker knows ahead what it will hold at any window."""
 
-    def __init__(self, index: TemporalIndex, group: WorkerGroup, end: int = 0) -> None:
-        super().__init__(torch.empty(0, 1), group)
-        self.index, self.end = index, end
+    index: TemporalIndex
+    start: int = 0  # the first of them
+    train_index: TemporalIndex | None = None  # without withheld nodes, if it goes by that until `train_end`
+    train_end: int = 0
 
-    def read(self, route: Route, device: torch.device) -> Tensor:
-        return self.index.latest(route.ids, torch.full_like(route.ids, self.end), 1) + 1
-
-    def put(self, ids: Tensor, rows: Tensor) -> None:
-        self.end = int(rows.max()) if len(rows) else self.end
+    def last_events(self, nodes: Tensor, window: int) -> Tensor:
+        """For each node, the last one before the window, or -1."""
+        events = self.index.latest(nodes, torch.full_like(nodes, window), 1)[:, 0]
+        if self.train_index is not None:
+            trained = self.train_index.latest(nodes, torch.full_like(nodes, window), 1)[:, 0]
+            events = torch.where(events < self.train_end, trained, events)
+        return torch.where(events < self.start, -1, events)

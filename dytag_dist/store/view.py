@@ -1,38 +1,51 @@
 """What a model may ask of the graph while it plans a batch."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dytag_dist.graph.index import TemporalIndex
+from dytag_dist.graph.lookups import unique
 from dytag_dist.graph.pairs import PairHistory
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.stream import History, Milestones, Stream
 from dytag_dist.store.features import FeatureTable, Rows
 from dytag_dist.store.memory import NodeMemory, NodeRows
-from dytag_dist.store.transfers import moved
+from dytag_dist.store.table import ShardedTable
 
 
 @dataclass(frozen=True)
 class InputTables:
     nodes: FeatureTable
     events: FeatureTable
-    device_streams: dict[TemporalIndex, Stream] = field(default_factory=dict)  # by the index of the host's
 
 
-@dataclass
+@dataclass(frozen=True)
+class Request:
+    """Rows of a table, which will become the values of `rows`."""
+
+    table: FeatureTable | ShardedTable
+    ids: np.ndarray
+    rows: Rows
+
+    @property
+    def shared(self) -> ShardedTable | None:
+        """The table, if its rows can change or lie with other workers."""
+        return self.table.sharded if isinstance(self.table, FeatureTable) else self.table
+
+
+@dataclass(frozen=True)
 class NodeState:
-    """Node memory for a batch. The rows and ages are set when the batch's turn comes."""
+    """Node memory for a batch. The rows' values are set when the batch's turn comes."""
 
     nodes: Tensor  # distinct
     own: Tensor  # [queries] into `nodes`
     neighbors: Tensor  # [queries, slots] into `nodes`; any node in an empty slot
-    times: Tensor  # [queries]
-    rows: NodeRows = field(init=False)
-    age: Tensor = field(init=False)  # [queries] time since the node was last written; 0 if it never was
-    neighbor_ages: Tensor = field(init=False)  # [queries, slots] the same, of the neighbours
+    rows: NodeRows
+    age: Tensor  # [queries] time since the node was last written; 0 if it never was
+    neighbor_ages: Tensor  # [queries, slots] the same, of the neighbours
 
 
 class GraphView:
@@ -42,13 +55,16 @@ class GraphView:
     """
 
     def __init__(
-        self, stream: Stream, node_table: FeatureTable, event_table: FeatureTable, seed: tuple[int, ...]
+        self,
+        stream: Stream,
+        tables: InputTables,
+        seed: tuple[int, ...],
+        memory: NodeMemory | None = None,
+        window: int = 0,  # that memory will have open at the batch's turn
     ) -> None:
-        self.stream = stream
-        self.device = node_table.group.device
-        self._node_table, self._event_table, self._seed = node_table, event_table, seed
-        self._vector_requests: list[tuple[FeatureTable, Tensor, Rows]] = []
-        self._state_requests: list[Callable[[NodeMemory], None]] = []
+        self.stream, self.device = stream, tables.nodes.group.device
+        self.requests: list[Request] = []
+        self._tables, self._seed, self._memory, self._window = tables, seed, memory, window
 
     def latest(self, nodes: Tensor, times: Tensor, count: int) -> History:
         """Each node's last `count` events, newest first."""
@@ -84,57 +100,31 @@ class GraphView:
         return end - first
 
     def node_features(self, nodes: Tensor) -> Rows:
-        return self._request(self._node_table, nodes)
+        return self._request(self._tables.nodes, *self._tables.nodes.locate(nodes))
 
     def event_features(self, events: Tensor) -> Rows:
-        return self._request(self._event_table, events)
+        return self._request(self._tables.events, *self._tables.events.locate(events))
 
     def node_state(self, queries: Queries, neighbors: Tensor) -> NodeState:
+        memory, now = self._memory, queries.times[:, None]
+        assert memory is not None
         asked = torch.cat([queries.nodes[:, None], neighbors], dim=1)
-        nodes, slots = self._node_table.group.distinct(torch.where(asked >= 0, asked, asked[:, :1]))
-        state, on_host = NodeState(nodes, slots[:, 0], slots[:, 1:], queries.times), nodes.cpu()
-
-        def fill(memory: NodeMemory) -> None:
-            state.rows = rows = memory.read(on_host)
-            then = moved(memory.stream.time[rows.last_event], self.device)
-            written = rows.slots < len(rows.memory)
-            slots, now = torch.cat([state.own[:, None], state.neighbors], dim=1), state.times[:, None]
-            ages = self.stream.scale.gaps(now, torch.where(written[slots], then[slots], now))
-            state.age, state.neighbor_ages = ages[:, 0], ages[:, 1:]
-
-        self._state_requests.append(fill)
-        return state
+        nodes, slots = unique(torch.where(asked >= 0, asked, asked[:, :1]))
+        last = memory.intake.last_events(nodes, self._window)
+        written, layout = last >= 0, memory.layout
+        stored = self._request(memory.rows, nodes[written], written.cumsum(0) * written - 1)
+        refers = layout.aggregation == "last" and not memory.is_frozen
+        features = self.event_features(last[written]) if refers else None
+        rows = NodeRows(stored, (layout.memory, layout.message), features, memory.is_frozen)
+        then = torch.where(written.take(slots), self.stream.time.take(last).take(slots), now)
+        ages = self.stream.scale.gaps(now, then)
+        return NodeState(nodes, slots[:, 0], slots[:, 1:], rows, ages[:, 0], ages[:, 1:])
 
     def records(self, events: Tensor) -> Rows:
-        """What the model wrote for each event; zeros until the event's window has closed."""
-        distinct, index = events.unique(return_inverse=True)
-        records, on_host = Rows(index), distinct.cpu()
+        """What the model wrote for each event. Zeros in the open window, lest a score depend on the batch."""
+        assert self._memory is not None
+        return self._request(self._memory.records, *unique(torch.where(events < self._window, events, -1)))
 
-        def fill(memory: NodeMemory) -> None:
-            found = memory.read_records(on_host)
-            records.index, records.values = found.index[records.index], found.values
-
-        self._state_requests.append(fill)
-        return records
-
-    def prefetch(self) -> None:
-        """Fills in what needs no other worker. Safe in any thread."""
-        self._fetch(sharded=False)
-
-    def complete(self, memory: NodeMemory | None) -> None:
-        """Fills in the rest. A collective."""
-        self._fetch(sharded=True)
-        if memory is not None:
-            for fill in self._state_requests:
-                fill(memory)
-        self._state_requests.clear()  # they refer to this view: the cycle would keep the batch's rows alive
-
-    def _request(self, table: FeatureTable, ids: Tensor) -> Rows:
-        rows, index = table.locate(ids)
-        self._vector_requests.append((table, rows, request := Rows(index)))
-        return request
-
-    def _fetch(self, *, sharded: bool) -> None:
-        for table, rows, request in self._vector_requests:
-            if (table.sharded is not None) == sharded:
-                request.values = table.fetch(rows)
+    def _request(self, table: FeatureTable | ShardedTable, ids: Tensor, index: Tensor) -> Rows:
+        self.requests.append(Request(table, ids.numpy(), rows := Rows(index)))
+        return rows

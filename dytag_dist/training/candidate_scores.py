@@ -70,7 +70,7 @@ class Passes:
             batches = (EventBatch(part, rows.window) for part in parts)
             loaded = workspace.loader(partial(nodes, block)).over(batches, memory)
             for done, inputs in enumerate(loaded, 1 + number * len(parts)):
-                output = inputs.score(workspace.model, memory)
+                output = inputs.score(workspace.model)
                 if len(events := inputs.events if divides_rows else inputs.batch.events):
                     yield events, block, inputs.queries, output
                 advance(done, len(blocks) * len(parts))

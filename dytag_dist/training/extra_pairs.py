@@ -50,6 +50,6 @@ class ExtraScorer:
     def score(self, batch: EventBatch, memory: NodeMemory | None) -> None:
         """`memory` has the batch's window open, and nothing is written to it. A collective."""
         for inputs in self.loader.over([batch], memory):
-            logits = inputs.score(self.workspace.model, memory).logits
+            logits = inputs.score(self.workspace.model).logits
             assert logits is not None
             self.outcomes.add(inputs.events, self.workspace.task.outcomes(logits))

@@ -1,13 +1,13 @@
 """From batches of events to model inputs: the stage that needs no weights, and so can run ahead."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dytag_dist.config import Config
@@ -16,14 +16,27 @@ from dytag_dist.graph.batches import EventBatch
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.stream import Stream
 from dytag_dist.models.base import Model, Output
-from dytag_dist.models.inputs import EVALUATION_EPOCH, Forward, ModelInputs, prepare_inputs
+from dytag_dist.models.inputs import EVALUATION_EPOCH, Forward, ModelInputs, find_routes, prefetch
 from dytag_dist.store.memory import NodeMemory
-from dytag_dist.store.transfers import SideStream, to_device
-from dytag_dist.store.view import InputTables
+from dytag_dist.store.transfers import map_tensors, tensors_in, to_device
+from dytag_dist.store.view import GraphView, InputTables, Request
+from dytag_dist.store.writes import WritePlan
+from dytag_dist.training.planners import Planners
+from dytag_dist.training.shapes import StepShapes
 
-T = TypeVar("T")
 PerEvent = Callable[[Tensor], Tensor]  # from event numbers to a row for each
-_BATCHES_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """Each has a row for every event that the worker computes."""
+
+    real: Tensor  # 1, or 0 for a filler and for padding
+    targets: Tensor | None
+    teacher_vectors: Tensor | None
+
+
+StepTensors = tuple[Queries, Any, LossInputs]  # the second is the model's plan
 
 
 @dataclass(frozen=True)
@@ -34,19 +47,45 @@ class WorkerBatch(ModelInputs):
     every module and joins every collective.
     """
 
+    loss_inputs: LossInputs
+    write_plan: WritePlan | None
     batch: EventBatch
-    events: Tensor  # its share
-    targets: Tensor | None
-    teacher_vectors: Tensor | None  # for the loss alone
+    events: Tensor  # its share, on the host
 
     def run(self, forward: Forward, memory: NodeMemory | None) -> Output:
         """Scores first, and writes after."""
         if memory is not None:
             memory.open_window(self.batch.window)
-        output = self.score(forward, memory)
-        if memory is not None and output.writes is not None:
-            memory.stage(self.batch.events, self.events, output.writes)
+        output = self.score(forward)
+        if memory is not None and self.write_plan and output.writes is not None:
+            memory.stage(self.write_plan, output.writes)
         return output
+
+
+@dataclass(frozen=True)
+class PlannedBatch:
+    """All on the host, and with no row fetched yet."""
+
+    tensors: StepTensors
+    requests: list[Request]
+    batch: EventBatch
+
+    def lengths(self) -> list[int]:
+        return [len(each) for each in tensors_in(self.tensors)] + [len(each.ids) for each in self.requests]
+
+    def padded(self, lengths: list[int]) -> "PlannedBatch":
+        """With rows of zeros at the end of every tensor."""
+        tensors = list(tensors_in(self.tensors))
+        added = {id(tensor): length - len(tensor) for tensor, length in zip(tensors, lengths, strict=False)}
+        requests = [
+            replace(each, ids=np.append(each.ids, np.full(length - len(each.ids), -1)))
+            for each, length in zip(self.requests, lengths[len(tensors) :], strict=True)
+        ]
+
+        def pad(tensor: Tensor) -> Tensor:
+            return F.pad(tensor, [0, 0] * (tensor.dim() - 1) + [0, added[id(tensor)]])
+
+        return PlannedBatch(map_tensors(pad, self.tensors), requests, self.batch)
 
 
 @dataclass(frozen=True)
@@ -61,17 +100,15 @@ class BatchLoader:
     sources: PerEvent | None = None  # in place of the events' own
     targets: Callable[[Tensor], Tensor | None] | None = None
     teacher: PerEvent | None = None
+    shapes: StepShapes | None = None
+    planners: Planners = field(default_factory=partial(Planners, 0))
 
-    def over(self, batches: Iterable[EventBatch], memory: NodeMemory | None = None) -> Iterator[WorkerBatch]:
-        if self.group.device.type == "cuda":
-            return self._on_side_stream(batches)
-        # Unless it emulates a device, a CPU does without: a thread would compete with the step for its cores.
-        if self.group.device.type == "cpu" and not self.config.memory.device:
-            return map(self.prepare, batches)
-        return ahead(self.prepare, batches)
+    def over(self, batches: Iterable[EventBatch], memory: NodeMemory | None) -> Iterator[WorkerBatch]:
+        """For the memory that the model will read, which must not be frozen meanwhile. A collective."""
+        return self.planners.map(partial(self._fetch, memory), self._route, batches, self.group)
 
-    def prepare(self, batch: EventBatch) -> WorkerBatch:
-        stream, share = self.stream, batch.events[self.group.share(len(batch.events))]
+    def plan(self, batch: EventBatch, memory: NodeMemory | None) -> PlannedBatch:
+        stream, share = self.stream, self._share(batch)
         events = share if len(share) else batch.filler
         queries = Queries.of(
             self.sources(events) if self.sources else stream.src[events],
@@ -80,28 +117,30 @@ class BatchLoader:
             share_columns=self.model.independent,
             scored=self.candidates is not None,
         )
-        inputs = prepare_inputs(self.model, queries, stream, self.tables, self.config.train.seed, self.epoch)
-        wanted = [read(events) if read else None for read in (self.targets, self.teacher)]
+        view = GraphView(stream, self.tables, (self.config.train.seed, self.epoch), memory, batch.window)
+        wanted = (read(events) if read else None for read in (self.targets, self.teacher))
+        loss_inputs = LossInputs(torch.full(events.shape, float(len(share) > 0)), *wanted)
+        planned = PlannedBatch((queries, self.model.plan(view, queries), loss_inputs), view.requests, batch)
+        return planned.padded(self.shapes.holding(planned.lengths())) if self.shapes else planned
+
+    def plan_writes(self, planned: PlannedBatch, memory: NodeMemory | None) -> WritePlan | None:
+        computed = len(planned.tensors[2].real)
+        if memory is None:
+            return None
+        return WritePlan.of(planned.batch.events, computed, memory.layout, self.stream, self.group)
+
+    def _fetch(self, memory: NodeMemory | None, batch: EventBatch) -> tuple[PlannedBatch, WritePlan | None]:
+        planned = self.plan(batch, memory)
+        prefetch(planned.requests)
+        return planned, self.plan_writes(planned, memory)
+
+    def _route(self, fetched: tuple[PlannedBatch, WritePlan | None], channel: WorkerGroup) -> WorkerBatch:
+        planned, writes = fetched
+        parts = (*planned.tensors, find_routes(planned.requests, channel), writes)
+        queries, plan, loss_inputs, reads, writes = to_device(parts, self.group.device)
         return WorkerBatch(
-            inputs.queries, inputs.plan, inputs.view, batch, share, *to_device(wanted, self.group.device)
+            queries, plan, reads, loss_inputs, writes, planned.batch, self._share(planned.batch)
         )
 
-    def _on_side_stream(self, batches: Iterable[EventBatch]) -> Iterator[WorkerBatch]:
-        # The thread has to end before the streams join.
-        with (
-            SideStream(self.group.device) as side,
-            closing(ahead(partial(side.make, self.prepare), batches)) as made,
-        ):
-            yield from map(side.take, made)
-
-
-def ahead(prepare: Callable[[EventBatch], T], batches: Iterable[EventBatch]) -> Generator[T, None, None]:
-    """`map`, with the next results being made in another thread."""
-    with ThreadPoolExecutor(1) as thread:
-        waiting: deque[Future[T]] = deque()
-        for batch in batches:
-            waiting.append(thread.submit(prepare, batch))
-            if len(waiting) > _BATCHES_AHEAD:
-                yield waiting.popleft().result()
-        for future in waiting:
-            yield future.result()
+    def _share(self, batch: EventBatch) -> Tensor:
+        return batch.events[self.group.share(len(batch.events))]

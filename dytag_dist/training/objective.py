@@ -1,32 +1,66 @@
 """The loss of the global batch, as one share for each worker."""
 
+from dataclasses import dataclass
+from functools import reduce
+
 import torch
 from torch import Tensor
 
 from dytag_dist.distributed.group import WorkerGroup
+from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import Model, Output
 from dytag_dist.tasks.base import Task
-from dytag_dist.training.loader import WorkerBatch
+from dytag_dist.training.loader import LossInputs
 
 
-def objective(
-    model: Model, task: Task, inputs: WorkerBatch, output: Output, batch_events: int, group: WorkerGroup
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """A loss and its terms. Over the workers, its gradients and the terms sum to the global batch's."""
-    assert output.logits is not None
-    weight = bool(len(inputs.events)) / batch_events  # a filler counts for nothing
-    shares = inputs.queries.counts * (weight / 2 / output.logits.shape[1])
-    local = [task.losses(output.logits.float(), inputs.targets).sum() * weight]
-    local += [shares @ values.float() for values in output.statistics.values()]
-    if output.imitation is not None and inputs.teacher_vectors is not None:
-        local.append(model.imitation_losses(output.imitation.float(), inputs.teacher_vectors).sum() * weight)
-    totals = torch.cat([value.flatten() for value in local])
-    if output.statistics:  # only penalties need the global values; the gradient stays this worker's part
-        totals = totals - totals.detach() + group.sum(totals.detach())
-    summed = totals.split([value.numel() for value in local])
-    loss, *means = (total.view_as(value) for total, value in zip(summed, local, strict=True))
-    taught = {"distillation": means.pop()} if len(means) > len(output.statistics) else {}
-    penalties = model.penalties(dict(zip(output.statistics, means, strict=True))) | taught
-    loss = sum(penalties.values(), loss)
-    terms = {name: value.detach() for name, value in {"loss": loss, **penalties}.items()}
-    return loss, {name: group.once(value) for name, value in terms.items()} if output.statistics else terms
+@dataclass(frozen=True)
+class LossShare:
+    """One worker's parts of the global batch's means."""
+
+    losses: dict[str, Tensor]
+    statistics: dict[str, Tensor]  # the model's, whose penalties need every worker's parts
+
+    def to_sum(self) -> Tensor | None:
+        """What the workers have to add up before the loss is known."""
+        parts = [value.detach().flatten() for value in self.statistics.values()]
+        return torch.cat(parts) if parts else None
+
+
+@dataclass(frozen=True)
+class Objective:
+    """In two halves, with the one collective between them."""
+
+    model: Model
+    task: Task
+    group: WorkerGroup
+
+    def share(
+        self, queries: Queries, output: Output, inputs: LossInputs, batch_events: Tensor | int
+    ) -> LossShare:
+        assert output.logits is not None
+        weights = inputs.real / batch_events
+        losses = {"task": self.task.losses(output.logits.float(), inputs.targets) @ weights}
+        if output.imitation is not None and inputs.teacher_vectors is not None:
+            imitated = self.model.imitation_losses(output.imitation.float(), inputs.teacher_vectors)
+            losses["distillation"] = imitated @ weights
+        ends = queries.counts * (weights[0] / (2 * output.logits.shape[1])) if output.statistics else weights
+        return LossShare(losses, {name: ends @ values.float() for name, values in output.statistics.items()})
+
+    def loss(self, share: LossShare, summed: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+        """A loss and its terms. Over the workers, its gradients and the terms sum to the global batch's."""
+        own = share.statistics
+        totals = () if summed is None else summed.split([value.numel() for value in own.values()])
+        # The value is the global batch's, and the gradient this worker's part.
+        means = {
+            name: own[name] - own[name].detach() + total.view_as(own[name])
+            for name, total in zip(own, totals, strict=True)
+        }
+        penalties = self.model.penalties(means)
+        terms = {
+            name: self.group.once(value.detach()) if own else value.detach()
+            for name, value in penalties.items()
+        }
+        terms |= {name: value.detach() for name, value in share.losses.items()}
+        task = terms.pop("task")
+        loss = reduce(torch.add, [*share.losses.values(), *penalties.values()])
+        return loss, {"loss": reduce(torch.add, terms.values(), task), **terms}

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -16,12 +17,14 @@ from dytag_dist.runs.progress import Progress
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.runs.saving import CheckpointWriter
 from dytag_dist.runs.warm_start import load_origin
-from dytag_dist.sizing.hardware import autocast, seed_dropout, training_precision
+from dytag_dist.sizing.hardware import is_padded, seed_dropout, training_precision
+from dytag_dist.store.memory import NodeMemory
 from dytag_dist.training.distillation.teacher import teacher_vectors
 from dytag_dist.training.evaluator import Evaluator
 from dytag_dist.training.loader import BatchLoader, WorkerBatch
-from dytag_dist.training.objective import objective
+from dytag_dist.training.objective import Objective
 from dytag_dist.training.schedule import learning_rate
+from dytag_dist.training.shapes import StepShapes, sample_batches
 from dytag_dist.training.strategies import build_strategy
 from dytag_dist.training.strategies.base import trainable
 from dytag_dist.training.workspace import Workspace
@@ -51,7 +54,7 @@ class Trainer:
             workspace, workspace.data, run, self.group.side_channel(), self.epochs.subgroup
         )
         self.log = RunLog(run, self.progress, self.group, self.saver.later)
-        self.memory = workspace.new_memory(self.subgroup)
+        self.memory = self._new_memory()
         model = workspace.new_model().to(self.group.device).train()
         has_weights = bool(trainable(model))
         self.precision = training_precision(self.config, self.group.device) if has_weights else "fp32"
@@ -65,9 +68,10 @@ class Trainer:
         if resumed and self.memory:
             resumed.restore(self.memory, self.epochs.subgroup)
             self.saver.continue_from(resumed, self.memory)
-        self.strategy = build_strategy(
-            self.config, model, self.group, resumed.optimizer_state() if resumed else {}
-        )
+        objective = Objective(workspace.model, workspace.task, self.group)
+        moments = resumed.optimizer_state() if resumed else {}
+        self.strategy = build_strategy(self.config, model, objective, self.precision, moments)
+        self.shapes = self.sampled_shapes() if is_padded(self.config, self.group.device) else None
 
     def fit(self) -> int:
         """Returns the step of the best weights."""
@@ -80,17 +84,31 @@ class Trainer:
             self._validate_last_weights()
         return self.progress.best_step or self.progress.step
 
+    def batches(self) -> Iterator[WorkerBatch]:
+        """The rest of the epoch."""
+        loader = replace(self.loader(self.progress.epoch), shapes=self.shapes)
+        return loader.over(self.epochs.batches(self.progress.epoch, self.progress.epoch_step), self.memory)
+
     def loader(self, epoch: int) -> BatchLoader:
         workspace, candidates = self.workspace, partial(self.workspace.task.training_candidates, epoch=epoch)
         return workspace.loader(
             candidates, stream=workspace.train_stream, group=self.subgroup, epoch=epoch, teacher=self.teacher
         )
 
+    def sampled_shapes(self) -> StepShapes:
+        loader = self.loader(0)
+        return StepShapes(
+            [loader.plan(batch, self.memory).lengths() for batch in sample_batches(self.epochs)]
+        )
+
+    def _new_memory(self) -> NodeMemory | None:
+        return self.workspace.new_memory(self.subgroup, self.epochs.first_event(self.progress.epoch))
+
     def _train_epoch(self) -> None:
         progress, epoch = self.progress, self.progress.epoch
         progress.precisions = sorted({*progress.precisions, self.precision})
         started = time.perf_counter()
-        for inputs in self.loader(epoch).over(self.epochs.batches(epoch, progress.epoch_step)):
+        for inputs in self.batches():
             self.log.step(self.step(inputs))
             self.coordinator.advance(
                 f"epoch {epoch + 1}",
@@ -115,11 +133,15 @@ class Trainer:
         progress.events += events
         rank = 0 if self.workspace.model.worker_invariant else group.rank  # keyed dropout needs one seed
         seed_dropout(int(keyed_integers(train.seed, progress.step, rank)), group.device)
-        with autocast(self.precision, group.device):
-            output = inputs.run(self.strategy.forward, self.memory)
-        loss, terms = objective(self.workspace.model, self.workspace.task, inputs, output, events, group)
-        lr = learning_rate(train, progress.step, self.epochs.steps)
-        return terms | {"grad_norm": group.once(self.strategy.step(loss, lr))}
+        if self.memory:
+            self.memory.open_window(inputs.batch.window)
+        inputs.complete()
+        values, writes = self.strategy.step(
+            inputs, events, learning_rate(train, progress.step, self.epochs.steps)
+        )
+        if self.memory and inputs.write_plan and writes:
+            self.memory.stage(inputs.write_plan, writes)
+        return values
 
     def _finished(self) -> bool:
         train, progress = self.config.train, self.progress
@@ -165,7 +187,7 @@ class Trainer:
             if self.epochs.starts_over(self.progress.epoch):
                 self.saver.forget_records()
                 self.memory = None  # the old tables go before the new ones come
-                self.memory = self.workspace.new_memory(self.subgroup)
+                self.memory = self._new_memory()
 
     def _validate_last_weights(self) -> None:
         """A run that ends between validations still lets its last weights compete."""

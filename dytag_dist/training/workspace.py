@@ -12,15 +12,22 @@ from dytag_dist.errors import RunError
 from dytag_dist.graph.stream import Stream
 from dytag_dist.runs.checkpoints import Checkpoint
 from dytag_dist.sizing.estimate import estimate
-from dytag_dist.sizing.hardware import Machine, hold_to_budget, keep_freed_memory, release_freed_memory
+from dytag_dist.sizing.hardware import (
+    Machine,
+    hold_to_budget,
+    keep_freed_memory,
+    planning_threads,
+    release_freed_memory,
+)
 from dytag_dist.sizing.placement import Placement
 from dytag_dist.sizing.requirements import Requirements
 from dytag_dist.sizing.tables import place_tables
 from dytag_dist.store.memory import NodeMemory
-from dytag_dist.store.state import StateHomes, StateTables
+from dytag_dist.store.state import Intake, StateHomes, StateTables
 from dytag_dist.store.view import InputTables
 from dytag_dist.tasks.problem import Problem
 from dytag_dist.training.loader import BatchLoader, PerEvent
+from dytag_dist.training.planners import Planners
 
 logger = logging.getLogger(__name__)
 
@@ -34,20 +41,24 @@ class Workspace(Problem):
     placement: Placement
     tables: InputTables
     homes: StateHomes
+    planners: Planners
 
     def new_memory(
         self, group: WorkerGroup | None = None, start: int | None = None, stream: Stream | None = None
     ) -> NodeMemory | None:
+        """Empty, for `stream` from event `start` on. By default, for the events of training and then all."""
         if (layout := self.model.state) is None:
             return None
-        group = group or self.group
-        tables = StateTables.zeros(layout, self.graph, group, self.homes)
-        return NodeMemory(layout, tables, self.stream, self.tables.events, group)
+        tables = StateTables.zeros(layout, self.graph, group or self.group, self.homes)
+        start = self.epochs().first_event(0) if start is None else start
+        train_index = None if stream is self.stream else self.splits.train_index
+        intake = Intake(self.stream.index, start, train_index, self.splits.periods["train"].stop)
+        return NodeMemory(layout, tables, intake, self.stream, self.tables.events)
 
     def loader(self, candidates: PerEvent | None, **changes: Any) -> BatchLoader:
         """Over the whole stream and all workers, as in evaluation, but for `changes`."""
         usual = BatchLoader(self.config, self.model, self.tables, self.stream, self.group, candidates)
-        return replace(usual, targets=self.task.targets, **changes)
+        return replace(usual, targets=self.task.targets, planners=self.planners, **changes)
 
     def require_fit(self, checkpoint: Checkpoint) -> None:
         checkpoint.require_data(self.data.dataset)
@@ -72,7 +83,16 @@ def open_workspace(config: Config, group: WorkerGroup, *, training: bool = False
     homes = StateHomes(
         placement.node_state, placement.records, placement.snapshot, scratch, reserved=training
     )
-    return Workspace(**vars(problem), data=data, group=group, placement=placement, tables=tables, homes=homes)
+    planners = Planners(planning_threads(config, group.device))
+    return Workspace(
+        **vars(problem),
+        data=data,
+        group=group,
+        placement=placement,
+        tables=tables,
+        homes=homes,
+        planners=planners,
+    )
 
 
 def _agree_on_placement(problem: Problem, group: WorkerGroup, training: bool) -> Placement:

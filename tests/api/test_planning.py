@@ -36,8 +36,8 @@ def test_a_plan_gives_the_real_tables_and_builds_nothing(small_dataset, tmp_path
     assert not list(tmp_path.iterdir())
     workspace = open_workspace(config)
     memory, host, mapped = workspace.new_memory(), sizes(found, "host"), sizes(found, "mapped")
-    assert host["node state"] == memory.rows.shard.nbytes
-    assert host["event records"] == memory.records.shard.nbytes
+    assert host["node state"] == memory.rows.shard[1:].nbytes
+    assert host["event records"] == memory.records.shard[1:].nbytes
     assert host["gradients"] == sum(weight.nbytes for weight in workspace.model.parameters())
     assert mapped["node features"] == workspace.tables.nodes.vectors.nbytes
     assert mapped["event features"] == workspace.tables.events.vectors.nbytes

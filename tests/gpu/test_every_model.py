@@ -73,17 +73,19 @@ def test_predict_recommend_and_embed(model, on_gpu, on_cpu, tmp_path):
 def prepared_steps(config):
     workspace = open_workspace(config)
     trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
-    loader = trainer.loader(0)
     gaps = []
     for module in trainer.strategy.model.modules():
         if isinstance(module, TimeEncoder):
             module.register_forward_hook(lambda _, inputs, output: gaps.extend([*inputs, output]))
-    return trainer, list(loader.over(trainer.epochs.batches(0, 0))), gaps
+    return trainer, list(trainer.batches()), gaps
 
 
-def test_a_step_in_bf16_never_waits_and_keeps_time_and_sums_in_fp32(model, on_gpu, on_cpu, tmp_path):
-    """Sampled on the host, as the other tests are not."""
-    changes = {"train.precision": "bf16", "memory.index": "host", "run.dir": str(tmp_path)}
+def test_a_step_in_bf16_never_waits_and_keeps_time_and_sums_in_fp32(
+    model, on_gpu, on_cpu, tmp_path, monkeypatch
+):
+    """Eagerly, since the first captured steps wait to be checked."""
+    monkeypatch.setattr(model_class(model), "paddable", False)
+    changes = {"train.precision": "bf16", "run.dir": str(tmp_path)}
     with on_gpu() as gpu:
         trainer, batches, gaps = prepared_steps(with_changes(on_cpu[0], ON_GPU | changes))
         assert all(tensor.is_cuda for inputs in batches for tensor in tensors_in(inputs.plan))

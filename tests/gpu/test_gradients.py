@@ -6,9 +6,9 @@ import torch
 from dytag_dist.config import with_changes
 from dytag_dist.graph.batches import EventBatch
 from dytag_dist.sizing.hardware import autocast
-from dytag_dist.training.objective import objective
 from tests.support.gpu import ON_GPU
 from tests.support.runs import open_workspace, tiny_config
+from tests.support.scoring import inputs_for, loss_of
 from tests.support.streams import random_events, write_stream
 
 BATCH = 2048
@@ -24,10 +24,10 @@ def gradients(config):
     workspace = open_workspace(config)
     model, task, group = workspace.model, workspace.task, workspace.group
     loader = workspace.loader(lambda events: task.training_candidates(events, 0))
-    inputs = loader.prepare(EventBatch(torch.arange(3000 - BATCH, 3000), 0))
+    inputs = inputs_for(loader, EventBatch(torch.arange(3000 - BATCH, 3000), 0))
     with autocast(config.train.precision, group.device):
         output = inputs.run(model, None)
-    objective(model, task, inputs, output, BATCH, group)[0].backward()
+    loss_of(workspace, inputs, output).backward()
     return {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.dim() > 1}
 
 

@@ -8,11 +8,9 @@ import pytest
 import torch
 
 from dytag_dist.api.encoding import encode
-from dytag_dist.api.planning import plan
 from dytag_dist.data.vectors import EncoderSettings
 from dytag_dist.distributed.control import Control
 from dytag_dist.experiments.reporting.inspection import inspect_model
-from dytag_dist.graph.stream import Stream
 from dytag_dist.runs.checkpoints import open_checkpoint
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.sizing import estimate
@@ -63,7 +61,7 @@ OFF_DEVICE = MAPPED | {"node_state": "host", "records": "disk"}
 
 @pytest.mark.parametrize(
     ("workers", "homes"),
-    [(1, OFF_DEVICE), (1, OFF_DEVICE | {"index": "mapped"}), (2, SHARDED), (2, OFF_DEVICE)],
+    [(1, OFF_DEVICE), (2, SHARDED), (2, OFF_DEVICE)],
 )
 def test_tables_in_any_home_on_one_gpu(workers, homes, kind, gloo, mpfa_on_cpu, small_dataset, tmp_path):
     config = short_config(small_dataset, tmp_path, "mpfa", ON_GPU)
@@ -91,33 +89,6 @@ def test_several_gpus_over_nccl(model, homes, strategy, nccl, small_dataset, tmp
     config = short_config(small_dataset, tmp_path / "gpu", model, ON_GPU | {"cluster.strategy": strategy})
     metrics = nccl.run(torch.cuda.device_count(), train_with_homes, "real", config, homes)[0]
     assert_same_run(config, metrics, cpu, train(cpu))
-
-
-@pytest.mark.parametrize(("index", "home"), [("auto", "device"), ("host", "mapped")])
-def test_batches_are_sampled_where_the_plan_puts_the_index(
-    index, home, on_gpu, small_dataset, tmp_path, monkeypatch
-):
-    sampled, cuts = set(), Stream.cuts
-    changes = ON_GPU | {"memory.index": index, "protocol": "published"}
-    config = short_config(small_dataset, tmp_path, "edgebank", changes)
-    with on_gpu():
-        (item,) = (item for item in plan(config)["items"] if item["name"] == "events and index")
-        workspace = open_workspace(config)
-        monkeypatch.setattr(Stream, "cuts", lambda *given: sampled.add(given[1].is_cuda) or cuts(*given))
-        evaluator(workspace).measure("validation", None)
-    assert (item["home"], sampled) == (home, {home == "device"})
-    if home == "device":
-        whole, training = workspace.tables.device_streams.values()
-        held = [
-            whole.src,
-            whole.dst,
-            whole.time,
-            whole.index.keys,
-            training.index.keys,
-            *whole.pairs._arrays.values(),
-        ]
-        held += [workspace.tables.nodes.device_rows, workspace.tables.events.device_rows]
-        assert 0.75 * item["device"] < sum(tensor.nbytes for tensor in held) <= item["device"]
 
 
 def test_evaluation_reads_the_device_once_for_many_batches(small_dataset, tmp_path):

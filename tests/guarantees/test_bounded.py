@@ -46,8 +46,7 @@ def graphs(tmp_path_factory):
 def metered_steps(config):
     workspace = open_workspace(config)
     trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
-    loader = trainer.loader(0)
-    batches = loader.over(trainer.epochs.batches(0, 0))
+    batches = trainer.batches()
     trainer.step(next(batches))
     with WorkMeter() as meter:
         for inputs in islice(batches, 5):
@@ -66,13 +65,13 @@ def test_a_step_does_not_grow_with_the_graph(model, graphs, tmp_path):
 def held_by_a_worker(config):
     workspace = open_workspace(config)
     memory, graph, stream = workspace.new_memory(), workspace.graph, workspace.stream
-    tables = (memory.rows, memory.clock, memory.records) if memory else ()
+    tables = (memory.rows, memory.records) if memory else ()
     read_only = [stream.src, stream.dst, stream.time, stream.index.keys, workspace.splits.train_events]
     for table in (workspace.tables.nodes, workspace.tables.events):
         read_only += [table.rows, table.vectors]
         assert table.on_device is None and table.sharded is None
     assert isinstance(graph.node_features.vectors.base, mmap.mmap)
-    return sum(table.shard.nbytes for table in tables), [file_behind(tensor) for tensor in read_only]
+    return sum(table.shard[1:].nbytes for table in tables), [file_behind(tensor) for tensor in read_only]
 
 
 def file_behind(tensor):

@@ -32,13 +32,14 @@ def final_memory(config):
         return []
     Checkpoints(RunFolder(config.run.dir).checkpoints).newest().restore(memory)
     memory.open_window(workspace.graph.events)
-    return [table.shard for table in (memory.rows, memory.clock, memory.records)]
+    return [memory.rows.shard, memory.records.shard]
 
 
 def final_scores(config):
     workspace = open_workspace(config)
     workspace.model.load_state_dict(Checkpoints(RunFolder(config.run.dir).checkpoints).newest().weights())
-    events, memory = workspace.splits.periods["validation"], workspace.new_memory()
+    events = workspace.splits.periods["validation"]
+    memory = workspace.new_memory(start=events.start)
     return evaluator(workspace).findings("validation", events, memory).outcomes.numpy()
 
 
@@ -108,10 +109,9 @@ def gradients_of_a_step(config):
     """At the initial weights, after enough steps to fill memory."""
     workspace = open_workspace(config)
     trainer = Trainer(workspace, RunFolder(config.run.dir), Coordinator(Control(), workspace.group), None)
-    loader = trainer.loader(0)
-    for _, inputs in zip(range(12), loader.over(trainer.epochs.batches(0, 0)), strict=False):
+    for _, inputs in zip(range(12), trainer.batches(), strict=False):
         trainer.step(inputs)
-    return {name: value.grad.numpy() for name, value in trainer.strategy.parameters.items()}
+    return {name: value.grad.numpy() for name, value in trainer.strategy.adam.parameters.items()}
 
 
 @pytest.mark.parametrize("model", ["moment", *MEMORY_MODELS])

@@ -20,6 +20,7 @@ from dytag_dist.models.registry import build_model
 from dytag_dist.models.tpnet import random_vectors
 from dytag_dist.store.view import GraphView
 from tests.support.runs import open_workspace, tiny_config
+from tests.support.scoring import inputs_for
 from tests.support.streams import random_events, write_stream
 
 VARIANTS = [
@@ -65,7 +66,7 @@ def batches(workspace):
         return torch.stack([stream.dst[events], events % 50, stream.dst[events], stream.src[events]], dim=1)
 
     memory = workspace.new_memory()
-    for inputs in workspace.loader(candidates).over(Schedule(range(EVENTS), 13, workspace.windows)):
+    for inputs in workspace.loader(candidates).over(Schedule(range(EVENTS), 13, workspace.windows), memory):
         yield inputs.batch, candidates(inputs.events), inputs.run(workspace.model, memory)
 
 
@@ -215,7 +216,7 @@ class Plain:
     def walks(self, node, time):
         """As the model draws them, checked to lead back in time through real events."""
         workspace = self.workspace
-        view = GraphView(workspace.stream, workspace.tables.nodes, workspace.tables.events, (0, -1))
+        view = GraphView(workspace.stream, workspace.tables, (0, -1))
         steps = self.model.walk(
             view, Queries.of(torch.tensor([node]), torch.tensor([[node]]), torch.tensor([time]))
         )
@@ -317,8 +318,8 @@ def test_a_batch_without_history_reaches_every_parameter_in_bf16(name, settings,
     workspace = prepared(datasets[6, 5], tmp_path, name, settings | {"dropout": 0.2})
     loader = workspace.loader(lambda ids: workspace.stream.dst[ids, None])
     with torch.autocast("cpu", torch.bfloat16):
-        inputs = loader.prepare(Schedule(range(1), 1)[0])
-        output = inputs.run(workspace.model, workspace.new_memory())
+        inputs = inputs_for(loader, Schedule(range(1), 1)[0], workspace.new_memory())
+        output = inputs.score(workspace.model)
     output.logits.sum().backward()
     for key, value in workspace.model.named_parameters():
         assert value.grad is not None and value.grad.isfinite().all(), key

@@ -22,7 +22,7 @@ def step_in_mid_stream(workspace):
     """The inputs and the output of a batch that finds memory filled."""
     loader = workspace.loader(lambda e: workspace.task.training_candidates(e, 0))
     memory = workspace.new_memory()
-    for inputs in loader.over(Schedule(range(120), 16, workspace.windows)):
+    for inputs in loader.over(Schedule(range(120), 16, workspace.windows), memory):
         output = inputs.run(workspace.model, memory)
     return inputs, output
 

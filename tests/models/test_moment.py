@@ -5,8 +5,8 @@ import torch
 from benchmarks.plain_moment import PlainMoMent
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.batches import EventBatch
-from dytag_dist.training.objective import objective
 from tests.support.runs import open_workspace, tiny_config, train
+from tests.support.scoring import inputs_for, loss_of
 from tests.support.streams import random_events, write_stream
 
 VARIANTS = {
@@ -30,9 +30,9 @@ def assert_matches_plain_form(config, events):
         for value in model.parameters():
             value += 0.02 * torch.randn(value.shape, generator=torch.Generator().manual_seed(0))
     candidates = task.training_candidates(events, 0)
-    inputs = workspace.loader(lambda _: candidates).prepare(EventBatch(events, 0))
+    inputs = inputs_for(workspace.loader(lambda _: candidates), EventBatch(events, 0))
     output = inputs.run(model, None)
-    loss, _ = objective(model, task, inputs, output, len(events), workspace.group)
+    loss = loss_of(workspace, inputs, output)
     plain = PlainMoMent(model, stream, workspace.tables.nodes, workspace.tables.events)
     plain_logits, plain_loss = plain(stream.src[events], *candidates.T, stream.time[events])
     torch.testing.assert_close(output.logits[..., 0], plain_logits)

@@ -11,9 +11,8 @@ from dytag_dist.graph.queries import Queries
 from dytag_dist.models.layers.evidence import Counting
 from dytag_dist.sizing.hardware import autocast
 from dytag_dist.store.view import GraphView
-from dytag_dist.training.objective import objective
 from tests.support.runs import open_workspace, tiny_config, train
-from tests.support.scoring import true_pair_scores
+from tests.support.scoring import inputs_for, loss_of, true_pair_scores
 from tests.support.streams import random_events, write_stream
 
 PARTNERS, NONE = 3, -1
@@ -140,7 +139,7 @@ def test_the_evidence_matches_a_scan(seed, tmp_path):
     )  # the last as `predict` numbers a new one
     times = random.choice(graph.time, 40) + random.integers(2, size=40)
     queries = Queries.of(torch.tensor(src), torch.tensor(dst)[:, None], torch.tensor(times))
-    view = GraphView(workspace.stream, workspace.tables.nodes, workspace.tables.events, (0, 0))
+    view = GraphView(workspace.stream, workspace.tables, (0, 0))
     ends = torch.cat([queries.src.queries, queries.dst.queries], dim=1)
     found = Counting(view, queries, ends, PARTNERS).evidence(["history", "shared", "walks"])
     assert found.of_partners.isfinite().all()  # an empty slot's weight is 0, which would not hide a NaN
@@ -176,10 +175,10 @@ def test_every_parameter_learns_in_bf16(off, widths, batch, tmp_path):
     workspace = open_workspace(config_of(dataset, tmp_path, {f"model.{off}": False} if off else {}))
     task, model = workspace.task, workspace.model
     loader = workspace.loader(lambda events: task.training_candidates(events, 0))
-    inputs = loader.prepare(workspace.schedule(range(240), 16 if batch else 1)[batch])
+    inputs = inputs_for(loader, workspace.schedule(range(240), 16 if batch else 1)[batch])
     with autocast("bf16", workspace.group.device):
         output = inputs.run(model, None)
-    objective(model, task, inputs, output, len(inputs.events), workspace.group)[0].backward()
+    loss_of(workspace, inputs, output).backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 

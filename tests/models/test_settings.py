@@ -44,7 +44,7 @@ def behaviour(workspace, settings):
     memory, task = workspace.new_memory(), workspace.task
     loader = workspace.loader(lambda ids: task.training_candidates(ids, 0))
     found = [model.teacher, model.state and model.state.window]
-    for inputs in loader.over(workspace.schedule(range(0 if memory else 40, 60), 30)):
+    for inputs in loader.over(workspace.schedule(range(0 if memory else 40, 60), 30), memory):
         with torch.no_grad():
             output = inputs.run(model, memory)
         penalties = model.penalties({name: values.mean(0) for name, values in output.statistics.items()})

@@ -11,6 +11,7 @@ from dytag_dist.models.graphsage import MeanLayer
 from dytag_dist.runs.checkpoints import Checkpoints
 from dytag_dist.runs.run_folder import RunFolder
 from tests.support.runs import STATIC_MODELS, open_workspace, step_values, tiny_config, train
+from tests.support.scoring import inputs_for
 from tests.support.streams import random_events, write_stream
 
 every_model = pytest.mark.parametrize("model", STATIC_MODELS)
@@ -18,7 +19,7 @@ every_model = pytest.mark.parametrize("model", STATIC_MODELS)
 
 def inputs_of(workspace, events):
     loader = workspace.loader(lambda ids: workspace.stream.dst[ids, None])
-    return loader.prepare(EventBatch(events, int(events[0])))
+    return inputs_for(loader, EventBatch(events, int(events[0])))
 
 
 @every_model

@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.queries import Queries
+from dytag_dist.models.inputs import ModelInputs, find_routes, prefetch, prepare_inputs
+from dytag_dist.models.layers.basic import with_zero_row
 from dytag_dist.store.features import Rows
 from dytag_dist.store.memory import NodeRows
-from dytag_dist.store.view import GraphView
+from dytag_dist.store.view import GraphView, NodeState
 from tests.support.runs import MEMORY_MODELS, open_workspace, tiny_config
 from tests.support.scoring import evaluator
 from tests.support.streams import write_stream
@@ -28,21 +30,36 @@ class Reference:
         self.rows, self.records, self.inbox, self.open_records = {}, {}, defaultdict(list), {}
 
     def read(self, nodes):
-        known = [node for node in nodes.tolist() if node in self.rows]
-        widths = (self.layout.memory, self.layout.message, self.workspace.shape.event_width)
-        memory, message, features = (
-            torch.stack([self.rows[node][part] for node in known]) if known else torch.zeros(0, width)
-            for part, width in enumerate(widths)
-        )
-        slots = torch.tensor([known.index(node) if node in known else len(known) for node in nodes.tolist()])
-        last = torch.tensor([self.rows[node][3] if node in known else -1 for node in nodes.tolist()])
-        return NodeRows(slots, memory, message, Rows(torch.arange(len(known)), features), last)
+        """Each node's memory, message and event features; zeros and event -1 if it has none."""
+        width = self.layout.memory + self.layout.message + self.workspace.shape.event_width
+        rows = [self.rows.get(node, (torch.zeros(width), -1)) for node in nodes.tolist()]
+        return torch.stack([torch.cat(row[:-1]) for row in rows]), torch.tensor([row[-1] for row in rows])
 
     def read_records(self, events):
-        rows = [
-            self.records.get(event, torch.zeros(self.layout.record)) for event in events.flatten().tolist()
-        ]
-        return Rows(torch.arange(len(rows)).view(events.shape), torch.stack(rows))
+        blank = torch.zeros(self.layout.record)
+        return torch.stack([self.records.get(event, blank) for event in events.flatten().tolist()])
+
+    def contents(self):
+        graph = self.workspace.graph
+        return [*self.read(torch.arange(graph.nodes)), self.read_records(torch.arange(graph.events))]
+
+    def view(self):
+        view = GraphView(self.stream, self.workspace.tables, (0, -1))
+        view.node_state = self.node_state
+        view.records = lambda events: Rows(
+            torch.arange(events.numel()).view_as(events), self.read_records(events)
+        )
+        return view
+
+    def node_state(self, queries, neighbors):
+        asked = torch.cat([queries.nodes[:, None], neighbors], dim=1)
+        nodes, slots = torch.where(asked >= 0, asked, asked[:, :1]).unique(return_inverse=True)
+        rows, last = self.read(nodes)
+        stored = Rows(torch.where(last >= 0, torch.arange(len(nodes)), -1), rows)
+        gaps = self.stream.scale.gaps(queries.times[:, None], self.stream.time[last[slots]])
+        ages = gaps * (last[slots] >= 0)
+        rows = NodeRows(stored, (self.layout.memory, self.layout.message))
+        return NodeState(nodes, slots[:, 0], slots[:, 1:], rows, ages[:, 0], ages[:, 1:])
 
     @torch.no_grad()
     def run(self):
@@ -53,11 +70,7 @@ class Reference:
                 in_window = 0
             src, dst, time = (column[event : event + 1] for column in (stream.src, stream.dst, stream.time))
             queries = Queries.of(src, dst[:, None], time)
-            view = GraphView(stream, workspace.tables.nodes, workspace.tables.events, (0, -1))
-            plan = workspace.model.plan(view, queries)
-            view.prefetch()
-            view.complete(self)
-            output = workspace.model(queries, plan)
+            output = prepare_inputs(workspace.model, queries, self.view()).score(workspace.model)
             features = workspace.tables.events.vectors[workspace.tables.events.rows[event]].float()
             for end, node in enumerate((src.item(), dst.item())):
                 self.inbox[node].append(
@@ -80,12 +93,17 @@ class Reference:
 
 
 def contents(memory, workspace):
-    rows = memory.read(torch.arange(workspace.graph.nodes))
-    parts = [rows.slots, rows.memory, rows.message, rows.event.values[rows.event.index], rows.last_event]
-    if workspace.model.state.record:
-        records = memory.read_records(torch.arange(workspace.graph.events))
-        parts.append(records.values[records.index])
-    return [part.numpy() for part in parts]
+    """As a model reads them."""
+    view = GraphView(workspace.stream, workspace.tables, (0, -1), memory, memory.window)
+    nodes, events = torch.arange(workspace.graph.nodes), torch.arange(workspace.graph.events)
+    queries = Queries.of(nodes, nodes[:, None], workspace.stream.time[-1].expand(len(nodes)))
+    rows = view.node_state(queries, nodes[:, None][:, :0]).rows
+    records = view.records(events) if memory.layout.record else Rows(events, torch.empty(len(events), 0))
+    prefetch(view.requests)
+    ModelInputs(queries, None, find_routes(view.requests, workspace.group)).complete()
+    whole = torch.cat([rows.memory, rows.message, rows.event.values[rows.event.index]], dim=1)
+    last = memory.intake.last_events(nodes, memory.window)
+    return [part.numpy() for part in (with_zero_row(whole)[rows.slots], last, records.values[records.index])]
 
 
 def through_the_store(config):
@@ -107,7 +125,7 @@ def assert_matches_reference(gloo, workers, folder, events, model, changes):
     config = tiny_config(dataset, folder, model, {"split": quantiles, **changes})
     workspace = open_workspace(config)
     reference = Reference(workspace)
-    expected = [reference.run(), *contents(reference, workspace)]
+    expected = [reference.run(), *reference.contents()]
     for found, wanted in zip(gloo.run(workers, through_the_store, config)[0], expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=2e-5, rtol=1e-4)
 
@@ -154,15 +172,15 @@ def exchanges_in_a_step(config):
     workspace = open_workspace(config)
     memory, stream = workspace.new_memory(), workspace.stream
     loader = workspace.loader(lambda events: stream.dst[events, None])
-    first, second = loader.over(list(workspace.schedule(range(100), 100))[:2])
+    first, second = loader.over(list(workspace.schedule(range(100), 100))[:2], memory)
     first.run(workspace.model, memory)
     with patch.object(WorkerGroup, "exchange", autospec=True, side_effect=WorkerGroup.exchange) as exchange:
         second.run(workspace.model, memory)
     return exchange.call_count
 
 
-@pytest.mark.parametrize(("model", "exchanges"), [("tgn", 5), ("mpfa", 8)])
-def test_a_step_that_opens_a_window_needs_few_exchanges(model, exchanges, gloo, small_dataset, tmp_path):
+@pytest.mark.parametrize(("model", "exchanges"), [("tgn", 2), ("mpfa", 4)])
+def test_a_planned_step_exchanges_only_rows(model, exchanges, gloo, small_dataset, tmp_path):
     assert gloo.run(2, exchanges_in_a_step, tiny_config(small_dataset, tmp_path, model)) == [exchanges] * 2
 
 
@@ -173,6 +191,7 @@ def test_a_hub_with_thousands_of_events_in_one_window(model, aggregation, gloo, 
     assert_matches_reference(gloo, 2, tmp_path, events, model, changes)
 
 
+@torch.no_grad()
 def scores_and_updates(config, frozen_from):
     """Memory is frozen at that batch, in mid-window too. Also counts the rows that the model updates."""
     workspace, updated = open_workspace(config), []
@@ -180,10 +199,10 @@ def scores_and_updates(config, frozen_from):
     model.update = lambda rows: updated.append(len(rows.memory)) or update(rows)
     scores = torch.zeros(workspace.graph.events)
     loader = workspace.loader(lambda events: workspace.stream.dst[events, None])
-    with torch.no_grad():
-        for number, inputs in enumerate(loader.over(workspace.schedule(range(len(scores)), 7))):
-            if number == frozen_from:
-                memory.freeze(model.message_update)
+    batches = list(workspace.schedule(range(len(scores)), 7))
+    for part, is_frozen in ((batches[:frozen_from], False), (batches[frozen_from:], True)):
+        memory.freeze(model.message_update if is_frozen and part else None)
+        for inputs in loader.over(part, memory):
             scores[inputs.events] = inputs.run(model, memory).logits[: len(inputs.events), 0, 0]
     return workspace.group.sum(scores).numpy(), sum(updated)
 
@@ -194,7 +213,7 @@ def test_frozen_memory_gives_the_same_scores_from_fewer_updates(
     model, aggregation, workers, gloo, small_dataset, tmp_path
 ):
     config = tiny_config(small_dataset, tmp_path, model, {"model.aggregation": aggregation})
-    expected, every_read = scores_and_updates(config, None)
+    expected, every_read = scores_and_updates(config, 1000)
     for frozen_from in (15, 0):
         scores, updates = zip(*gloo.run(workers, scores_and_updates, config, frozen_from), strict=True)
         np.testing.assert_allclose(scores[0], expected, atol=1e-5)

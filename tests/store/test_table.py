@@ -10,26 +10,28 @@ from dytag_dist.distributed import group as group_module
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import StorageError
 from dytag_dist.store.paging import MappedRows, moved_to_disk
-from dytag_dist.store.table import Route, ShardedTable
+from dytag_dist.store.routes import Route
+from dytag_dist.store.table import ShardedTable
 
 ROWS, WIDTH = 23, 3
 
 
 def check_against_a_dense_table(home, scratch):
     group, random = WorkerGroup.join("cpu"), np.random.default_rng(0)
-    table = ShardedTable.zeros(ROWS, WIDTH, "float32", group, home, scratch)
-    dense = torch.zeros(ROWS, WIDTH)
+    table = ShardedTable.zeros(ROWS, WIDTH, group, home, scratch)
+    dense = torch.zeros(ROWS + 1, WIDTH)  # with row -1
     for _ in range(12):  # every worker draws the same, and some are left with no ids
-        ids = torch.from_numpy(random.permutation(ROWS)[: random.integers(8)])
+        ids = random.permutation(ROWS)[: random.integers(8)]
         dense[ids] = values = torch.from_numpy(random.random((len(ids), WIDTH), np.float32))
-        mine = group.share(len(ids))
-        table.write(Route(ids[mine], group), values[mine])
-        asked = [random.permutation(ROWS)[: random.integers(ROWS)] for _ in range(group.size)]
-        ids = torch.from_numpy(asked[group.rank])
-        assert torch.equal(table.read(Route(ids, group), group.device), dense[ids])
+        senders = random.integers(group.size, size=len(ids))
+        route, arriving = Route.for_writing(ids, senders, np.arange(len(ids)), group)
+        assert ids[arriving].tolist() == route.ids.tolist()
+        table.write(route, values * torch.from_numpy(senders == group.rank)[:, None])
+        ids = [random.integers(-1, ROWS, random.integers(ROWS)) for _ in range(group.size)][group.rank]
+        assert torch.equal(table.read(Route.for_reading(ids, group)), dense[ids])
     owned = table.owned(5, ROWS)
     assert torch.equal(table.get(owned), dense[owned])
-    return owned.tolist(), len(table.shard)
+    return owned.tolist(), len(table.shard) - 1
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -43,8 +45,8 @@ def test_a_table_reads_what_any_worker_wrote(home, workers, gloo, tmp_path):
 
 def bytes_sent_for_a_read(scratch):
     group = WorkerGroup.join("cpu")
-    table = ShardedTable.zeros(ROWS, WIDTH, "float32", group, "host", scratch)
-    table.read(Route(torch.arange(6), group), group.device)
+    table = ShardedTable.zeros(ROWS, WIDTH, group, "host", scratch)
+    table.read(Route.for_reading(np.arange(6), group))
     return group.traffic.sent
 
 
@@ -56,18 +58,14 @@ def test_traffic_counts_only_what_leaves_a_worker(gloo, tmp_path):
 def check_routes():
     group, random = WorkerGroup.join("cpu"), np.random.default_rng(0)
     for counts in ([0, 0, 0], [5, 0, 9], [4, 9000, 4], [2000, 1, 1]):  # the third overfills an envelope
-        asked = [torch.from_numpy(random.integers(1 << 40, size=(count, 2))) for count in counts]
-        everyone, mine = torch.cat(asked), asked[group.rank]
-        owned = everyone[everyone[:, 0] % group.size == group.rank]
-        assert torch.equal(Route(mine, group).ids, owned)
-        shared = Route.of_shares(everyone[:, 0], group)
-        assert torch.equal(shared.ids, owned[:, 0])
-        assert torch.equal(shared.to_owners(everyone[group.share(len(everyone))]), owned)
-        even = Route(mine[:, 0], group).narrowed(mine[:, 0] % 2 == 0, lambda ids: ids % 2 == 0)
-        assert torch.equal(even.from_owners(even.ids), mine[mine[:, 0] % 2 == 0, 0])
+        asked = [random.integers(1 << 40, size=count) for count in counts]
+        everyone, mine = np.concatenate(asked), asked[group.rank]
+        route = Route.for_reading(mine, group)
+        assert route.ids.tolist() == everyone[everyone % group.size == group.rank].tolist()
+        assert route.from_owners(torch.from_numpy(route.ids), group).tolist() == mine.tolist()
 
 
-def test_every_kind_of_route_reaches_the_owners_in_rank_order(gloo):
+def test_a_route_reaches_the_owners_in_rank_order_and_leads_back(gloo):
     gloo.run(3, check_routes)
 
 
@@ -77,7 +75,7 @@ def test_a_full_disk_is_reported_before_the_table_is_used(tmp_path, monkeypatch)
 
     monkeypatch.setattr(os, "posix_fallocate", full)
     with pytest.raises(StorageError, match=r"1\.0 KiB.*No space left.*cache\.dir"):
-        ShardedTable.zeros(64, 4, "float32", WorkerGroup.join("cpu"), "disk", tmp_path)
+        ShardedTable.zeros(63, 4, WorkerGroup.join("cpu"), "disk", tmp_path)
 
 
 def test_a_tensor_keeps_its_values_on_disk(tmp_path):
@@ -100,7 +98,7 @@ def test_exactly_the_pages_of_the_rows_are_requested(width, tmp_path):
     with (tmp_path / "table").open("r+b") as file:
         table = MappedRows(np.ndarray(values.shape, np.float32, Recording(file.fileno(), 0), header))
     rows = [499, 0, *range(100, 220), 7, 300, 7]
-    np.testing.assert_array_equal(table.select(torch.tensor(rows)), values[rows])
+    np.testing.assert_array_equal(table.select(torch.tensor(rows), torch.device("cpu")), values[rows])
     offsets = header + 4 * (width * np.array(rows)[:, None] + np.arange(width))
     assert requested == set(np.unique(offsets // page))
 

@@ -16,6 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
+from tests.support import simulated_graphs as graphs
 from tests.support import simulated_streams as streams
 
 CUDA = torch.device("cuda", 0)
@@ -71,9 +72,9 @@ class SimulatedGpu(TorchFunctionMode):
             return self._copy(name, args[0], args[1:], kwargs)
         if name == "pin_memory":
             assert not _memory(args[0]) and torch._debug_has_internal_overlap(args[0]) != 1
-            pinned = args[0].clone()
-            pinned.untyped_storage().pinned = True
-            return pinned
+            return _pinned(args[0].clone())
+        if kwargs.pop("pin_memory", False):
+            return _pinned(func(*args, **kwargs))
         tensors, target = _tensors([args, list(kwargs.values())]), kwargs.get("device")
         if target is not None:  # a factory
             if torch.device(target).type != "cuda":
@@ -143,6 +144,8 @@ class SimulatedGpu(TorchFunctionMode):
             self._wait()
 
     def _wait(self):
+        if graphs.is_capturing():
+            raise RuntimeError(f"operation not permitted when stream is capturing, at {streams.caller()}")
         if streams.current() is streams.MAIN:
             self.waits.append(streams.caller())
 
@@ -184,6 +187,11 @@ def _add_one_by_one(func, target, dim, index, addends):
     for turn in by_turn.split(turns.bincount().tolist()):
         total[places[turn]] += addends[turn]
     return target.copy_(total.view_as(target)) if func._schema.is_mutable else total.view_as(target)
+
+
+def _pinned(tensor):
+    tensor.untyped_storage().pinned = True
+    return tensor
 
 
 def _memory(tensor):
@@ -239,10 +247,25 @@ def _cuda_casts(name):
     return any(operation.removeprefix("aten::").partition(".")[0] == name for operation in cast)
 
 
+class _Generator:
+    """The CPU's stands for the device's."""
+
+    manual_seed, clone_state = torch.default_generator.manual_seed, torch.default_generator.get_state
+    graphsafe_set_state = torch.default_generator.set_state
+
+
+_group_tensors = torch.optim.Optimizer._group_tensors_by_device_and_dtype
+
+
+def _grouped_by_claimed_device(*given):
+    groups = _group_tensors(*given)
+    return {(lists[0][0][0].device, dtype): lists for (_, dtype), lists in groups.items()}
+
+
 _DRIVER = {
     "is_available": True,
     "is_bf16_supported": True,
-    "is_current_stream_capturing": False,
+    "graph_pool_handle": None,
     "current_device": 0,
     "set_device": None,
     "synchronize": None,
@@ -272,7 +295,12 @@ def simulated_gpu():
         "Stream": streams.Stream,
         "stream": lambda stream: stream,
         "current_stream": lambda device=None: streams.current(),
-        "default_generators": (torch.default_generator,),
+        "default_generators": (_Generator(),),
+        "get_rng_state": lambda device: torch.get_rng_state(),
+        "set_rng_state": lambda state, device: torch.set_rng_state(state),
+        "CUDAGraph": graphs.CUDAGraph,
+        "graph": graphs.graph,
+        "is_current_stream_capturing": graphs.is_capturing,
     }
     with ExitStack() as stack:
         for name, value in _DRIVER.items():  # with the real signatures
@@ -280,6 +308,10 @@ def simulated_gpu():
         stack.enter_context(patch.multiple(torch.cuda, **others))
         stack.enter_context(patch.object(threading.Thread, "run", run_with_gpu))
         stack.enter_context(patch.object(torch.Tensor, "record_stream", _record_stream))
+        grouping = staticmethod(_grouped_by_claimed_device)
+        stack.enter_context(
+            patch.object(torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", grouping)
+        )
         for remembered in (_side_stream, _gpu_share):
             remembered.cache_clear()
             stack.callback(remembered.cache_clear)

@@ -10,7 +10,7 @@ from dytag_dist.graph.batches import EventBatch, as_tensor
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.tasks.ranking import standings
 from tests.support.runs import figures, open_workspace, tiny_config, train
-from tests.support.scoring import evaluator, true_pair_scores, validation, validation_of
+from tests.support.scoring import evaluator, inputs_for, true_pair_scores, validation, validation_of
 from tests.support.streams import write_stream
 
 HARD = {"eval.negatives": "historical", "eval.candidates": 12}
@@ -24,7 +24,7 @@ def flat(metrics):
 def score_alone(workspace, event, source, destinations):
     ends = {"candidates": lambda _: destinations[None], "sources": lambda _: source[None]}
     loader = workspace.loader(**ends)
-    inputs = loader.prepare(EventBatch(torch.tensor([event]), event))
+    inputs = inputs_for(loader, EventBatch(torch.tensor([event]), event))
     return inputs.run(workspace.model.eval(), None).logits[0, :, 0]
 
 

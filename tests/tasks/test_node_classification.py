@@ -23,6 +23,7 @@ from tests.support.runs import (
     train,
     train_until_stopped,
 )
+from tests.support.scoring import inputs_for
 
 NODES = {"task.name": "node_classification", "train.epochs": 1}
 
@@ -55,8 +56,8 @@ def test_one_command_trains_an_encoder_and_then_only_a_classifier(model, end, wr
 def test_every_model_with_weights_gives_classes(model, task, small_dataset, tmp_path):
     workspace = open_workspace(tiny_config(small_dataset, tmp_path, model, {"task.name": task}))
     loader = workspace.loader(lambda ids: workspace.stream.dst[ids, None])
-    inputs = loader.prepare(EventBatch(torch.arange(100, 110), 100))
-    logits = inputs.run(workspace.model, workspace.new_memory()).logits
+    inputs = inputs_for(loader, EventBatch(torch.arange(100, 110), 100), workspace.new_memory())
+    logits = inputs.score(workspace.model).logits
     assert workspace.task.classes == ("even", "odd")
     torch.testing.assert_close(workspace.task.probabilities(logits).sum(2), torch.ones(10, 1))
     assert logits.shape[2] == 2

@@ -28,6 +28,7 @@ from tests.support.runs import (
     train,
     train_until_stopped,
 )
+from tests.support.scoring import objective_of
 
 # Windows of 16 or more events are cut into batches of 2 to 4: on three workers, uneven or leaving one idle.
 UNEVEN = {"train.batch_size": 4, "train.max_steps": 14, "train.start_fraction": 0.3}
@@ -118,11 +119,13 @@ def test_decay_schedule_and_clipping_hold_across_strategies_and_resumes(plain, g
 def seconds_until_a_lone_step_fails(config):
     workspace = open_workspace(config)
     group = WorkerGroup.join("cpu", timeout=2)
-    with closing(build_strategy(config, workspace.model, group, {})) as strategy:
+    with closing(
+        build_strategy(config, workspace.model, objective_of(workspace, group), "fp32", {})
+    ) as strategy:
         started = time.monotonic()
         if group.rank == 0:
             with pytest.raises(RuntimeError, match=r"(?i)timed out|timeout"):
-                strategy.step(strategy.engine().sum(), 0.1)
+                strategy.update(strategy.engine().sum(), 0.1)
         dist.barrier()
         return time.monotonic() - started
 
@@ -143,7 +146,7 @@ def test_dropout_and_autocast_reach_the_model(precision, plain, small_dataset, t
 
 def floats_held(config):
     workspace = open_workspace(config)
-    strategy = build_strategy(config, workspace.model, workspace.group, {})
+    strategy = build_strategy(config, workspace.model, objective_of(workspace), "fp32", {})
     weights = [strategy.unit.vector, *strategy.model.parameters()]
     held = sum(value.untyped_storage().nbytes() // 4 for value in weights)
     strategy.close()

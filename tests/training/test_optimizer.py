@@ -12,6 +12,7 @@ from dytag_dist.errors import RunError
 from dytag_dist.training.schedule import learning_rate
 from dytag_dist.training.strategies import build_strategy
 from tests.support.runs import open_workspace, step_values, tiny_config, train
+from tests.support.scoring import objective_of
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_steps_equal_those_of_a_plain_loop(small_dataset, tmp_path):
     config = tiny_config(small_dataset, tmp_path, changes={"train": {"weight_decay": 0.5, "clip_norm": 3.0}})
     workspace = open_workspace(config)
     ours, plain = workspace.model, deepcopy(workspace.model)
-    strategy = build_strategy(config, ours, workspace.group, {})
+    strategy = build_strategy(config, ours, objective_of(workspace), "fp32", {})
     optimizer = torch.optim.AdamW(plain.parameters(), lr=0.1, weight_decay=0.5)
     norms = []
     for scale in (10, 0.001, 1):
@@ -51,7 +52,7 @@ def test_steps_equal_those_of_a_plain_loop(small_dataset, tmp_path):
         losses[1].backward()
         norms.append(torch.nn.utils.clip_grad_norm_(plain.parameters(), 3.0))
         optimizer.step()
-        torch.testing.assert_close(strategy.step(losses[0], 0.1), norms[-1])
+        torch.testing.assert_close(strategy.update(losses[0], 0.1), norms[-1])
     assert min(norms) < 3 < max(norms)
     torch.testing.assert_close(strategy.weights(), plain.state_dict())
 

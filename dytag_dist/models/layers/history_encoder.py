@@ -4,9 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dytag_dist.models.layers.basic import take, two_layers, with_zero_row
+from dytag_dist.models.layers.basic import two_layers
 from dytag_dist.models.layers.dropout import Dropout
-from dytag_dist.models.layers.ragged import Ragged
+from dytag_dist.models.layers.packed import PackedSequences
+
+_SLOT_STRIDE = 7919  # between the dropout keys of a sequence's tokens, so that their masks do not overlap
 
 
 class HistoryEncoder(nn.Module):
@@ -29,22 +31,23 @@ class HistoryEncoder(nn.Module):
         self.first_norm, self.second_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
         self.dropout = Dropout(dropout)
 
-    def forward(self, features: Tensor, times: Tensor, sequences: Ragged, token_keys: Tensor) -> Tensor:
-        """Token `f * len(times) + g` joins `features[f]` and `times[g]`. Returns [sequences, dim]."""
-        pairs = torch.stack(
-            [sequences.tokens // len(times), sequences.tokens % len(times) + len(features)], 1
-        )
+    def forward(self, features: Tensor, times: Tensor, packed: PackedSequences, keys: Tensor) -> Tensor:
+        """A token's parts are a row of `features` and one of `times`. Returns a row for each key."""
+        slots = torch.arange(packed.starts.shape[1], device=keys.device)
+        token_keys = (keys[packed.sequences] + (slots - packed.starts) * _SLOT_STRIDE).flatten()
+        pairs = packed.tokens.flatten(0, 1) + torch.arange(2, device=keys.device) * len(features)
         query, key, value = (
-            sequences.groups(F.embedding_bag(pairs, table.float(), mode="sum"))
+            F.embedding_bag(pairs, table.float(), mode="sum").unflatten(0, packed.shares.shape)
             for table in self._tables(features, times)
         )
-        counts = sequences.groups(sequences.counts)
-        groups = zip(query, key, value, counts, self._masks(sequences, token_keys), strict=True)
-        tokens = self.first_norm(torch.cat([self._attend(*group) for group in groups]))
+        tokens = self.first_norm(self._attend(query, key, value, packed, token_keys))
         tokens = tokens + self.feed_forward(tokens, token_keys)
         # The second norm's gain and bias commute with the mean, so they wait for it.
-        pooled = sequences.means(F.layer_norm(tokens, tokens.shape[1:], eps=self.second_norm.eps))
-        return take(with_zero_row(pooled * self.second_norm.weight + self.second_norm.bias), sequences.slots)
+        tokens = F.layer_norm(tokens, tokens.shape[1:], eps=self.second_norm.eps)
+        sequences, shares = packed.sequences.flatten(), packed.shares.view(-1, 1)
+        means = shares.new_zeros(len(keys), tokens.shape[1]).index_add(0, sequences, tokens * shares)
+        has_tokens = shares.new_zeros(len(keys), 1).index_add(0, sequences, shares) > 0
+        return torch.addcmul(means * self.second_norm.weight, has_tokens, self.second_norm.bias)
 
     def _tables(self, features: Tensor, times: Tensor) -> list[Tensor]:
         """Queries, keys, and each head's values followed by the residual; feature rows, then time rows."""
@@ -66,24 +69,22 @@ class HistoryEncoder(nn.Module):
             tables.append(torch.cat([by_feature, times @ by_frequency]))
         return tables
 
-    def _masks(self, sequences: Ragged, token_keys: Tensor) -> list[Tensor | None]:
-        """Of each group's attention weights. They are drawn at once, as workers differ in their groups."""
-        if not (self.training and self.dropout.p):
-            return [None] * len(sequences.shapes)
-        longest = sequences.shapes[-1][1]
-        masks = self.dropout.masks(token_keys, longest * self.heads, torch.float32)
-        groups = sequences.groups(masks.unflatten(1, (longest, self.heads)))
-        return [group[:, :, : group.shape[1]].permute(0, 3, 1, 2) for group in groups]
-
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, counts: Tensor, mask: Tensor | None
+        self, query: Tensor, key: Tensor, value: Tensor, packed: PackedSequences, keys: Tensor
     ) -> Tensor:
-        """[sequences, length, ·] of one group, to [tokens, dim] with the residual added."""
-        sequences, length, dim = query.shape
+        """[rows, slots, ·] to [tokens, dim], with the residual added."""
+        rows, slots, dim = query.shape
         query, key = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (query, key))
-        weights = (query @ key.mT + counts.log()[:, None, None]).softmax(-1)
-        if mask is not None:
-            weights = weights * mask
-        identity = torch.eye(length, dtype=weights.dtype, device=weights.device).expand(sequences, 1, -1, -1)
-        mixture = torch.cat([weights, identity], dim=1).permute(0, 2, 3, 1).flatten(2)
-        return (mixture @ value.view(sequences, length * (self.heads + 1), dim)).flatten(0, 1)
+        together = packed.sequences[:, :, None] == packed.sequences[:, None]
+        bias = (together * packed.shares[:, None]).log().clamp(min=torch.finfo(torch.float32).min)
+        weights = (
+            (query @ key.mT + bias[:, None]).softmax(-1).permute(0, 2, 3, 1)
+        )  # [rows, reader, read, heads]
+        if self.training and self.dropout.p:  # a mask begins where its sequence does, in whichever row
+            keys = keys - packed.starts.flatten() * self.heads
+            weights = weights * self.dropout.masks(keys, slots * self.heads, weights.dtype).view(
+                weights.shape
+            )
+        identity = torch.eye(slots, dtype=weights.dtype, device=weights.device).expand(rows, -1, -1)
+        mixture = torch.cat([weights, identity[..., None]], dim=3).flatten(2)
+        return (mixture @ value.view(rows, slots * (self.heads + 1), dim)).flatten(0, 1)

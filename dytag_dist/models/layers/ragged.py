@@ -38,12 +38,6 @@ class Ragged:
         shapes = list(zip(repeats, sizes, strict=True)) or [(0, 1)]
         return cls(distinct[order][kept], counts[order][kept], shapes, slots)
 
-    def packed(self, values: Tensor) -> Tensor:
-        """[sequences, slots] as [tokens]: a sequence's n-th token gets the value of its n-th slot."""
-        sizes = [sequences for sequences, _ in self.shapes]
-        parts = zip(values[self.slots.argsort()[: sum(sizes)]].split(sizes), self.shapes, strict=True)
-        return torch.cat([part[:, :length].flatten() for part, (_, length) in parts])
-
     def groups(self, values: Tensor) -> list[Tensor]:
         """[tokens, ...] as one [sequences, length, ...] view for each group."""
         parts = values.split([sequences * length for sequences, length in self.shapes])

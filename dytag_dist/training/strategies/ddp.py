@@ -7,49 +7,35 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dytag_dist.config import Config
-from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import Model, Output
-from dytag_dist.training.strategies.base import (
-    MOMENTS,
-    Strategy,
-    Tensors,
-    host_copy,
-    new_optimizer,
-    trainable,
-)
+from dytag_dist.training.objective import Objective
+from dytag_dist.training.strategies.base import Adam, Strategy, Tensors, host_copy
 
 
 class DataParallel(Strategy):
-    def __init__(self, model: Model, group: WorkerGroup, state: Tensors, config: Config) -> None:
-        super().__init__(model)
-        self.group, self.parameters, self.clip_norm = group, trainable(model), config.train.clip_norm
+    def __init__(
+        self, model: Model, objective: Objective, precision: str, state: Tensors, config: Config
+    ) -> None:
+        super().__init__(model, objective, precision)
         self.module: nn.Module = model
-        if group.size > 1:
+        if self.group.size > 1:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
                 # Unless the size is named, the first bucket is small, and a small model needs two exchanges.
                 self.module = DistributedDataParallel(
                     model, broadcast_buffers=False, gradient_as_bucket_view=True, bucket_cap_mb=25
                 )
-        self.optimizer = new_optimizer(self.parameters.values(), config.train)
-        self.moments = {key: value.to(group.device) for key, value in state.items()}
-        for name, value in self.parameters.items():  # the optimizer updates these in place
-            self.optimizer.state[value] = {moment: self.moments[f"{name}/{moment}"] for moment in MOMENTS}
+        self.adam = Adam(model, state, config.train)
 
     def forward(self, queries: Queries, plan: Any) -> Output:
         return self.module(queries, plan)
 
-    def step(self, loss: Tensor, lr: float) -> Tensor:
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.zero_grad()
+    def update(self, loss: Tensor, lr: float) -> Tensor:
+        self.adam.optimizer.param_groups[0]["lr"] = lr
+        self.adam.optimizer.zero_grad()
         (loss * self.group.size).backward()  # DDP averages
-        gradients = [value.grad for value in self.parameters.values() if value.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=True)
-        if self.clip_norm:
-            nn.utils.clip_grads_with_norm_(self.parameters.values(), self.clip_norm, norm)
-        self.optimizer.step()
-        return norm
+        return self.adam.step()
 
     def optimizer_state(self) -> Tensors:
-        return host_copy(self.moments)
+        return host_copy(self.adam.moments)

@@ -24,6 +24,7 @@ from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.base import Model, Output
+from dytag_dist.training.objective import Objective
 from dytag_dist.training.strategies.base import (
     MOMENTS,
     Strategy,
@@ -68,9 +69,11 @@ class Weights(nn.Module):
 
 
 class ZeRO(Strategy):
-    def __init__(self, model: Model, group: WorkerGroup, state: Tensors, config: Config) -> None:
-        super().__init__(model)
-        self.group, parameters = group, trainable(model)
+    def __init__(
+        self, model: Model, objective: Objective, precision: str, state: Tensors, config: Config
+    ) -> None:
+        super().__init__(model, objective, precision)
+        group, parameters = self.group, trainable(model)
         self.packing = Packing(parameters, group.size)
         self.unit = Weights(self.packing.pack(parameters))
         home = torch.device("cpu") if config.cluster.offload_optimizer else group.device
@@ -93,7 +96,7 @@ class ZeRO(Strategy):
             vector = self.engine()
         return torch.func.functional_call(self.model, self.packing.unpack(vector), (queries, plan))
 
-    def step(self, loss: Tensor, lr: float) -> Tensor:
+    def update(self, loss: Tensor, lr: float) -> Tensor:
         self.optimizer.param_groups[0]["lr"] = lr
         self.engine.backward(loss * self.group.size)  # ZeRO averages
         self.engine.step()
