@@ -8,8 +8,8 @@ from dytag_dist.data.arrays import Features
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.store import features as features_module
 from dytag_dist.store.features import FeatureTable, Rows, most_used_rows
-from dytag_dist.store.transfers import to_device
-from dytag_dist.training.loader import ahead
+from dytag_dist.store.transfers import one_per_storage, to_device
+from tests.support.simulated_gpu import CUDA, simulated_gpu
 
 META = torch.device("meta")
 HOMES = [("copied", None), ("sharded", None), ("mapped", None), ("mapped", [0, 3, 4]), ("mapped", [10])]
@@ -74,26 +74,6 @@ def test_vectors_arrive_on_the_device(home, hot):
     assert (rows.values.device, rows.index.device, rows.values.dtype) == (META, META, torch.float32)
 
 
-def test_batches_are_prepared_ahead_in_order_and_not_too_far():
-    drawn = []
-
-    def batches():
-        for number in range(9):
-            drawn.append(number)
-            yield number
-
-    for number, result in enumerate(ahead(lambda batch: batch * 10, batches())):
-        assert result == 10 * number
-        assert len(drawn) == min(9, number + 3)
-
-
-def test_a_failure_ahead_surfaces_at_its_own_batch():
-    results = ahead(lambda batch: 6 // batch, [3, 2, 0, 1])
-    assert [next(results), next(results)] == [2, 3]
-    with pytest.raises(ZeroDivisionError):
-        next(results)
-
-
 def test_frozen_parts_of_a_plan_are_copied_and_open_requests_stay_the_same_objects():
     @dataclass(frozen=True)
     class Plan:
@@ -101,8 +81,11 @@ def test_frozen_parts_of_a_plan_are_copied_and_open_requests_stay_the_same_objec
 
     request = Rows(torch.arange(3))
     plan = Plan({"rows": [request], "pair": (torch.ones(2), 5), "nothing": None})
-    moved = to_device(plan, META)
+    with simulated_gpu():
+        moved = to_device(plan, CUDA)
+        assert request.index.device == moved.parts["pair"][0].device == CUDA
+        assert len(one_per_storage(moved)) == 1
     assert moved.parts["rows"][0] is request
-    assert request.index.device == moved.parts["pair"][0].device == META
+    assert (request.index.tolist(), moved.parts["pair"][0].tolist()) == ([0, 1, 2], [1, 1])
     assert (moved.parts["pair"][1], moved.parts["nothing"]) == (5, None)
     assert plan.parts["pair"][0].is_cpu

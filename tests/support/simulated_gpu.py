@@ -23,7 +23,7 @@ CUDA = torch.device("cuda", 0)
 MEMORY = 16 << 30
 _PROPERTIES = {"device": CUDA, "is_cuda": True, "is_cpu": False}
 _NO_DATA = {"__len__", "size", "dim", "numel", "untyped_storage", "__set__", "_parse_to", "__hash__"}
-_NO_DATA |= {"_has_compatible_shallow_copy_type", "view_as", "expand_as"}
+_NO_DATA |= {"_has_compatible_shallow_copy_type", "view_as", "expand_as", "stride", "storage_offset"}
 _PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm", "einsum"}
 _IN_BF16 = _PRODUCTS | {"scaled_dot_product_attention"}
 _IN_FP32 = {
@@ -113,7 +113,7 @@ class SimulatedGpu(TorchFunctionMode):
         self._check(name, args, tensors)
         mutates = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         for tensor in tensors:
-            if memory := _memory(tensor):
+            if (memory := _memory(tensor)) and tensor.numel():
                 memory.use(writing=mutates and tensor is args[0])
         if torch.is_autocast_enabled("cuda"):
             args, kwargs = _autocast(name, args, kwargs, tensors)
@@ -200,6 +200,7 @@ def _memory(tensor):
 
 def _record_stream(tensor, stream):
     _memory(tensor).recorded.add(stream)
+    tensor.detach()  # it is a dispatched operation, and tests count those
 
 
 def _on_device(tensor):
@@ -311,6 +312,11 @@ def simulated_gpu():
         grouping = staticmethod(_grouped_by_claimed_device)
         stack.enter_context(
             patch.object(torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", grouping)
+        )
+        stack.enter_context(
+            patch.object(
+                torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype", _grouped_by_claimed_device
+            )
         )
         for remembered in (_side_stream, _gpu_share):
             remembered.cache_clear()

@@ -149,6 +149,8 @@ class Captured(Strategy):
 
     def _checked(self, shapes: dict[Any, _CapturedShape], key: Any, inputs: StepTensors) -> _CapturedShape:
         """Compares a replay with the eager step, on this worker alone and with no lasting effect."""
+        for tensor in one_per_storage(inputs):
+            tensor.record_stream(self._stream)
         with self._trial():
             expected = self._results(lambda: self.run_forward(inputs), self.run_backward, self.adam.step)
         if key not in shapes:
