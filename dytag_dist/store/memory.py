@@ -101,15 +101,16 @@ class NodeMemory:
     def is_frozen(self) -> bool:
         return self._update is not None
 
+    @torch.no_grad()
     def stage(self, plan: WritePlan, writes: Writes) -> None:
-        rows = torch.cat([writes.memory, writes.message], dim=1).detach().float()
+        rows = torch.cat([writes.memory, writes.message], dim=1).float()
         rows = plan.rows.to_owners(rows, self.group)
         if self.layout.aggregation == "mean":
             features = self.features.read(torch.from_numpy(plan.keys[:, ORDER] // 2))
             rows = torch.cat([rows, features.values[features.index]], dim=1)
         self.staged.append(_Staged(plan.keys, moved(rows, self.rows.shard.device), plan.rows))
         if plan.records and writes.record is not None and plan.events:
-            self.records.write(plan.records, writes.record.detach().float())
+            self.records.write(plan.records, writes.record.float())
             self.recorded = range((self.recorded or plan.events).start, plan.events.stop)
 
     def open_window(self, start: int) -> None:

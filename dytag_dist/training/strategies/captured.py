@@ -82,6 +82,7 @@ class Captured(Strategy):
     ) -> None:
         super().__init__(model, objective, precision)
         self._rate, self._batch_events = (torch.ones((), device=self.group.device) for _ in range(2))
+        self._last_rate = 1.0
         self.adam = Adam(model, state, config.train, lr=self._rate, capturable=True)
         self._parameters = list(self.adam.parameters.values())
         sizes = [value.numel() for value in self._parameters]
@@ -95,7 +96,9 @@ class Captured(Strategy):
         self._names: list[str] = []  # of the loss's terms
 
     def step(self, inputs: WorkerBatch, batch_events: int, lr: float) -> tuple[Tensors, Writes | None]:
-        self._rate.fill_(lr)
+        if lr != self._last_rate:
+            self._rate.fill_(lr)
+            self._last_rate = lr
         self._batch_events.fill_(batch_events)
         tensors = (inputs.queries, inputs.plan, inputs.loss_inputs)
         captured = self._loaded(tensors)
