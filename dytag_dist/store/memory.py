@@ -118,7 +118,7 @@ class NodeMemory:
         if start == self.window:
             return
         if self._update or self.layout.aggregation != "last":
-            keys, rows, route = self._staged_together()
+            keys, rows, route = self._merged()
             if self.layout.aggregation == "mean":
                 rows[:, self.layout.memory :] /= moved(torch.from_numpy(keys[:, COUNT, None]), rows.device)
             if self._update:
@@ -135,7 +135,7 @@ class NodeMemory:
 
     def snapshot(self) -> list[Part]:
         """Host copies of this worker's written rows and staged writes, keyed by node."""
-        keys, rows, _ = self._staged_together()
+        keys, rows = self._staged_together()
         position = torch.tensor([self.window, self.recorded.start, self.recorded.stop])
         parts = [{"position": position, "staged_keys": torch.from_numpy(keys), "staged_rows": rows.cpu()}]
         for ids in _pieces(self.written_nodes(), self.rows):
@@ -161,7 +161,8 @@ class NodeMemory:
         route, keys = self._route_to_owners(part.get("staged_keys", nothing.view(0, 3)))
         rows = route.to_owners(part.get("staged_rows", self.rows.shard[:0].cpu()), self.group)
         self.staged.append(_Staged(keys, rows.to(self.rows.shard.device), route))
-        self.staged = [self._staged_together()]
+        if self.layout.aggregation == "last":  # whose parts are written as they stand
+            self.staged = [self._merged()]
         for position in self.group.gather(part["position"].tolist() if "position" in part else None):
             if position:
                 self.window, self.recorded = position[0], range(*position[1:])
@@ -174,14 +175,16 @@ class NodeMemory:
         route, arriving = Route.for_writing(everyone[:, NODE], senders, places, self.group)
         return route, everyone[arriving]
 
-    def _staged_together(self) -> _Staged:
-        keys, rows = (
-            np.empty((0, 3), np.int64),
-            self.rows.shard.new_empty(0, self.layout.row_width(self.features.width)),
+    def _staged_together(self) -> tuple[np.ndarray, Tensor]:
+        if not self.staged:
+            width = self.layout.row_width(self.features.width)
+            return np.empty((0, 3), np.int64), self.rows.shard.new_empty(0, width)
+        return np.concatenate([part.keys for part in self.staged]), torch.cat(
+            [part.rows for part in self.staged]
         )
-        if self.staged:
-            all_keys, all_rows, _ = zip(*self.staged, strict=True)
-            keys, rows = one_per_node(np.concatenate(all_keys), torch.cat(all_rows), self.layout, self.stream)
+
+    def _merged(self) -> _Staged:
+        keys, rows = one_per_node(*self._staged_together(), self.layout, self.stream)
         return _Staged(keys, rows, self.rows.local(keys[:, NODE]))
 
     def _applied(self, update: Update, rows: Tensor, events: Tensor) -> Tensor:
