@@ -1,5 +1,6 @@
 """How the stream is split, and how a model is judged."""
 
+import datetime
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -29,14 +30,30 @@ _USUAL_BATCH = 1000
 class SplitConfig(Section):
     train: float = Field(0.70, gt=0, lt=1, description="The time quantile at which training ends.")
     validation: float = Field(0.85, gt=0, lt=1, description="The time quantile at which validation ends.")
+    # Left out of a dump when unset, so that the keys of cached splits stay as they were.
+    train_until: str | None = Field(
+        None,
+        exclude_if=lambda date: date is None,
+        description="The last time of training; sets `split.train`.",
+    )
+    validation_until: str | None = Field(
+        None,
+        exclude_if=lambda date: date is None,
+        description="The last time of validation; sets `split.validation`.",
+    )
     withheld_nodes: float | None = Field(
         None, ge=0, lt=1, description="Share of nodes kept out of training: 0, or 0.1 under `published`."
     )
     seed: NonNegativeInt = Field(0, description="Seeds withheld nodes and the negatives of evaluation.")
 
+    @field_validator("train_until", "validation_until", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return value.isoformat() if isinstance(value, datetime.date) else value
+
     @model_validator(mode="after")
     def _in_order(self) -> Self:
-        if self.train >= self.validation:
+        if self.train >= self.validation and self.train_until is self.validation_until is None:
             raise ValueError("split.train must be below split.validation")
         return self
 

@@ -47,7 +47,8 @@ def cut_periods(time: np.ndarray, config: SplitConfig) -> dict[str, range]:
             raise DataError(
                 f"the {name} split is empty: cutting {len(time):,} events with {len(np.unique(time)):,} "
                 f"distinct times at the {config.train} and {config.validation} quantiles leaves it none; "
-                "set split.train and split.validation, or import finer times"
+                "set split.train and split.validation, or split.train_until and split.validation_until, "
+                "or import finer times"
             )
     return periods
 

@@ -15,8 +15,11 @@ from dytag_dist.sizing.probe import Probe
 from dytag_dist.training.workspace import Workspace
 
 _FREE_SHARE = 0.2  # leaves room for the allocator's slack, and for the batches that are prepared ahead
-_MOST_BYTES = {"cpu": 64 << 20, "cuda": 4 << 30}  # a larger pass is no faster
-_MOST_PAIRS = 1 << 20  # their indices are made on the host
+_MOST_BYTES = 4 << 30
+_MOST_PAIRS = {
+    "cpu": 2000,
+    "cuda": 1 << 20,
+}  # a CPU is no faster on more; a GPU's indices are made on the host
 _PROBED_PAIRS = 2048
 
 
@@ -32,7 +35,7 @@ def events_at_once(workspace: Workspace) -> int:
 def pairs_at_once(workspace: Workspace, catalogue: Tensor) -> int:
     """That one worker ranks: at least its share of a batch, for which room is kept. A collective."""
     least = max(2, 2 * workspace.config.eval.batch_size // workspace.group.size)
-    if not _may_grow(workspace):
+    if least >= _MOST_PAIRS[workspace.group.device.type] or not _may_grow(workspace):
         return least
     width = min(len(catalogue), 64)
 
@@ -50,10 +53,11 @@ def _may_grow(workspace: Workspace) -> bool:
 
 
 def _pairs_that_fit(workspace: Workspace, candidates: Callable[[Tensor], Tensor], width: int) -> int:
+    group = workspace.group
     events = as_tensor(workspace.splits.periods["validation"][-(_PROBED_PAIRS // width) :])
     probed = Probe(workspace).step_memory(events, candidates, training=False).at(len(events))
-    room = min(_FREE_SHARE * _free_bytes(workspace), _MOST_BYTES[workspace.group.device.type])
-    return min(_MOST_PAIRS, *workspace.group.gather(int(room / probed * len(events) * width)))
+    room = min(_FREE_SHARE * _free_bytes(workspace), _MOST_BYTES)
+    return min(_MOST_PAIRS[group.device.type], *group.gather(int(room / probed * len(events) * width)))
 
 
 def _free_bytes(workspace: Workspace) -> int:

@@ -115,6 +115,7 @@ def test_ranks_ignore_the_workers(model, gloo, small_dataset, tmp_path):
 def test_a_pass_follows_the_free_memory(small_dataset, tmp_path, monkeypatch):
     workspace, sizes = open_workspace(tiny_config(small_dataset, tmp_path, "moment_pair", ALL)), []
     (ranking,) = workspace.task.rankings(selecting=False)
+    monkeypatch.setitem(passes._MOST_PAIRS, "cpu", 1 << 20)  # as on a GPU
     for free in (0, 100 << 20, 200 << 20):
         monkeypatch.setattr(passes, "_free_bytes", lambda _, free=free: free)
         sizes.append(passes.pairs_at_once(workspace, ranking.catalogue))

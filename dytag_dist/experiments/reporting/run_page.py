@@ -28,12 +28,12 @@ _NOT_PENALTIES = ("step", "epoch", "loss", "grad_norm")
 Entries = list[dict[str, Any]]
 
 
-def run_page(run: RunFolder, inside: PageSection) -> Page:
+def run_page(run: RunFolder, *from_model: PageSection) -> Page:
     config, metrics = run.config(), run.metrics()
     warnings = waiver_notes(metrics) if metrics else ["This run has not finished."]
     if (verdict := rule_verdict(metrics or {})) and not verdict[0]:
         warnings.append(verdict[1])
-    sections = [PageSection("Results", figure_tables(metrics or {})), *training_sections(run), inside]
+    sections = [PageSection("Results", figure_tables(metrics or {})), *training_sections(run), *from_model]
     facts = setting_facts(config) | (_cost_facts(metrics) if metrics else {})
     name = f"{facts.pop('Model')} on {facts.pop('Dataset')}"
     return Page("Run", name, {"Folder": run.location.name, **facts}, warnings, sections, to_yaml(config))
