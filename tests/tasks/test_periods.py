@@ -34,7 +34,7 @@ def january(tmp_path_factory):
 def test_each_period_ends_with_its_date(tmp_path):
     time = np.sort(np.random.default_rng(0).integers(500, size=997))
     path = write_stream(tmp_path / "data", time % 5, 5 + time % 7, time)
-    for first, second in ((time[0], time[-1] - 1), (123, 124.5), (300, 450)):
+    for first, second in ((time[0], time[-1] - 1), (123, 130.5), (300, 450)):
         counts = np.diff([0, (time <= first).sum(), (time <= second).sum(), len(time)])
         assert lengths(path, train_until=str(first), validation_until=str(second)) == counts.tolist()
 

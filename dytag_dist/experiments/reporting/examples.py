@@ -91,7 +91,8 @@ def _example(
     rivals = ranking.catalogue[ranking.is_rival(event)[0]]
     places = (-rules.scores(source, now, rivals[None])[:, 0]).argsort(stable=True).argsort()
     nodes = torch.cat([true, rivals[places.amin(0).argsort(stable=True)]])
-    found, deadline = [], time.monotonic() + _SECONDS
+    found: list[Tensor] = []
+    deadline = time.monotonic() + _SECONDS
     for block in nodes.split(_BLOCK):
         if found and time.monotonic() > deadline:
             break
@@ -162,7 +163,8 @@ def _rows(
     dataset: Dataset, table: Literal["nodes", "texts"], columns: list[str], numbers: set[int]
 ) -> dict[int, dict[str, Any]]:
     """Reads only the shards that hold them."""
-    found, first = {}, FIRST_NUMBER[table]
+    found: dict[int, dict[str, Any]] = {}
+    first = FIRST_NUMBER[table]
     for shard in dataset.manifest.shards[table]:
         if inside := [number for number in numbers if first <= number < first + shard.rows]:
             rows = dataset.read_shard(table, shard, columns).take([number - first for number in inside])
