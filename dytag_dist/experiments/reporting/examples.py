@@ -98,7 +98,7 @@ def _example(
             break
         loader = workspace.loader(partial(_only, block[None]))
         for inputs in loader.over([batch], memory):
-            logits = inputs.score(workspace.model.eval(), memory).logits
+            logits = inputs.score(workspace.model.eval()).logits
             assert logits is not None
             found.append(logits[0, :, 0].cpu())
     scores = torch.cat(found)

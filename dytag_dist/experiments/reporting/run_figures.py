@@ -87,8 +87,8 @@ def rule_verdict(metrics: dict[str, Any]) -> tuple[bool, str] | None:
     by, wins = f"By {period} {metric_title(measure)}, the model", found.pop("beats")
     if len(wins) == len(margins):
         return True, f"{by} beats every simple rule; the nearest is {wins[0]}."
-    others = ", and ".join(f"{outcome} {' and '.join(rules)}" for outcome, rules in found.items() if rules)
-    return False, f"{by} does not beat the simple rules: it {others}."
+    others = ", and ".join(f"{outcome} {', '.join(rules)}" for outcome, rules in found.items() if rules)
+    return False, f"{by} does not beat every simple rule: it {others}."
 
 
 def waiver_notes(metrics: dict[str, Any]) -> list[str]:

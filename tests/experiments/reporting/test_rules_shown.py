@@ -17,7 +17,7 @@ from tests.support.runs import tiny_config, train
     ("gaps", "words"),
     [
         ((0.3, 0.021), 'beats every simple rule; the nearest is "co-visitation" (+0.0210 ± 0.0100).'),
-        ((0.3, 0.019), 'does not beat the simple rules: it ties with "co-visitation" (+0.0190 ± 0.0100).'),
+        ((0.3, 0.019), 'does not beat every simple rule: it ties with "co-visitation" (+0.0190 ± 0.0100).'),
         ((-0.1, 0), 'it loses to "popular lately" (-0.1000 ± 0.0100), and ties with "co-visitation"'),
     ],
 )
