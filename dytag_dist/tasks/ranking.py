@@ -78,8 +78,8 @@ class Ranking:
         others = self._others(events, block)
         found = np.empty((len(events), others.shape[1]), bool)
         given = (self.stream.index.keys, self.stream.time, self.asking, self.ranked, events, others)
-        arrays = [each.contiguous().numpy() for each in given]
-        _find_rivals(*arrays, self.config.eval.exclude_linked, self.is_whole, self._marks, found)
+        arrays = (each.contiguous().numpy() for each in given)
+        _find_rivals(self.config.eval.exclude_linked, self.is_whole, self._marks, found, *arrays)
         return torch.from_numpy(found)
 
     def _others(self, events: Tensor, block: slice) -> Tensor:
@@ -98,16 +98,16 @@ class Ranking:
 
 @compiled
 def _find_rivals(
+    exclude_linked: bool,
+    exclude_asker: bool,
+    marks: np.ndarray,
+    is_rival: np.ndarray,
     keys: np.ndarray,
     time: np.ndarray,
     asking: np.ndarray,
     ranked: np.ndarray,
     events: np.ndarray,
     others: np.ndarray,
-    exclude_linked: bool,
-    exclude_asker: bool,
-    marks: np.ndarray,
-    is_rival: np.ndarray,
 ) -> None:
     """A node that an event leaves out is marked with that event, so no mark has to be wiped."""
     stride = len(time) + 1

@@ -38,6 +38,9 @@ def test_a_list_is_what_recommend_gives(model, tmp_path):
 def test_a_slow_model_scores_only_some_and_says_so(small_dataset, tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "_SECONDS", 0)
     monkeypatch.setattr(examples, "_BLOCK", 12)
-    train(config := tiny_config(small_dataset, tmp_path, changes={"train.max_steps": 1}))
-    notes = section(config).tables[0].notes
+    monkeypatch.setattr(examples, "_REPLAYED_EVENTS", 21)
+    train(config := tiny_config(small_dataset, tmp_path, "mpfa", {"train.max_steps": 1}))
+    found = section(config)
+    notes = found.tables[0].notes
+    assert "only the 21 events before" in found.note
     assert " of 12: " in notes[0] and "only the simple rules' favourites" in notes[1]
