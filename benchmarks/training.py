@@ -113,7 +113,7 @@ def peer_steps(peer: Peer, workspace: Workspace, mode: Mode = "training", precis
 
 def _candidates(workspace: Workspace, mode: Mode) -> Callable[[Tensor], Tensor]:
     if mode == "ranking":
-        return Ranking(workspace.config, workspace.graph, workspace.splits).candidates
+        return Ranking(workspace.config, workspace.graph, workspace.stream).nodes
     return partial(workspace.task.training_candidates, epoch=0)
 
 

@@ -84,7 +84,7 @@ class MemoryModel(NodeModel):
     def context(self, vectors: Tensor, times: Tensor, plan: MemoryPlan) -> list[Tensor | Rows]:
         """[neighbour's vector ‖ event features ‖ φ(Δt)] for each slot of the history, in parts."""
         events = [plan.event_features] if plan.event_features.values.shape[1] else []
-        return [take(vectors, plan.state.neighbors), *events, times]
+        return [Rows(plan.state.neighbors, vectors), *events, times]
 
     @torch.no_grad()
     def writes(

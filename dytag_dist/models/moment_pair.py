@@ -15,9 +15,9 @@ from dytag_dist.models.joint_model import JointModel, Pairs
 from dytag_dist.models.layers.attention import masked_softmax
 from dytag_dist.models.layers.basic import take
 from dytag_dist.models.layers.dropout import Dropout
-from dytag_dist.models.layers.evidence import Counting, Evidence, Part, evidence_widths
-from dytag_dist.models.layers.likeness import Profiles
 from dytag_dist.models.moment import MoMent, MoMentPlan, MoMentSettings, query_keys
+from dytag_dist.models.pair.evidence import Counting, Evidence, Part, evidence_widths
+from dytag_dist.models.pair.likeness import Profiles
 from dytag_dist.store.view import GraphView
 
 _PARTNER_DIM, _PARTNER_HEADS = 32, 4

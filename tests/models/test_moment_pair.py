@@ -8,7 +8,7 @@ import torch
 
 from dytag_dist.config import Config
 from dytag_dist.graph.queries import Queries
-from dytag_dist.models.layers.evidence import Counting
+from dytag_dist.models.pair.evidence import Counting
 from dytag_dist.sizing.hardware import autocast
 from dytag_dist.store.view import GraphView
 from tests.support.runs import open_workspace, tiny_config, train

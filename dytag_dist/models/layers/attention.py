@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dytag_dist.models.layers.basic import take, two_layers
 from dytag_dist.models.layers.dropout import Dropout
+from dytag_dist.models.layers.products import dots, for_products, mixture
 from dytag_dist.store.features import Rows
 
 
@@ -62,15 +63,15 @@ class QueryAttention(nn.Module):
 def _unless_few(part: Tensor | Rows) -> Tensor | Rows:
     """Spread over the slots, unless the distinct rows are so few that mapping them costs less."""
     if isinstance(part, Tensor):
-        return part
+        return for_products(part)
     (rows, width), nodes = part.values.shape, len(part.index)
-    return part if rows * (nodes + width) < nodes * width else take(part.values, part.index)
+    return part if rows * (nodes + width) < nodes * width else take(for_products(part.values), part.index)
 
 
 def _scores(heads: Tensor, key: Tensor, part: Tensor | Rows) -> Tensor:
     """[heads, nodes, ·] queries to [nodes, heads, slots]."""
     if isinstance(part, Tensor):
-        return (heads @ key).transpose(0, 1) @ part.mT
+        return dots((heads @ key).transpose(0, 1), part)
     by_row = (heads @ (key @ part.values.T)).transpose(0, 1)
     return by_row.float().gather(2, part.index[:, None].expand(-1, len(heads), -1))  # as `take` sums
 
@@ -78,7 +79,7 @@ def _scores(heads: Tensor, key: Tensor, part: Tensor | Rows) -> Tensor:
 def _mixed(weights: Tensor, value: Tensor, part: Tensor | Rows) -> Tensor:
     """[nodes, heads, slots] weights to [heads, nodes, ·]."""
     if isinstance(part, Tensor):
-        return (weights @ part).transpose(0, 1) @ value.mT
+        return mixture(weights, part).transpose(0, 1) @ value.mT
     by_row = weights.new_zeros(*weights.shape[:2], len(part.values), dtype=torch.float32)
     by_row = by_row.scatter_add(2, part.index[:, None].expand_as(weights), weights.float())
     return by_row.transpose(0, 1) @ (value @ part.values.T).mT

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.layers.dropout import Dropout
+from dytag_dist.models.layers.products import SumOfRows
 
 _PIECE_FLOATS = 1 << 22
 
@@ -39,8 +40,11 @@ def two_layers(inputs: int, hidden: int, outputs: int, dropout: float = 0) -> nn
 
 def take(rows: Tensor, index: Tensor) -> Tensor:
     """`rows[index]`, with a much faster gradient. That is summed in fp32: bf16 stalls near 256 addends."""
-    source = rows.float() if rows.requires_grad and rows.dtype == torch.bfloat16 else rows
-    return source.index_select(0, index.flatten()).to(rows.dtype).view(*index.shape, *rows.shape[1:])
+    if rows.requires_grad and rows.dtype == torch.bfloat16:
+        taken = SumOfRows.apply(rows.reshape(len(rows), rows.shape[1:].numel()), index.reshape(-1, 1))
+    else:
+        taken = rows.index_select(0, index.flatten())
+    return taken.view(*index.shape, *rows.shape[1:])
 
 
 def piece_rows(rows: Tensor, floats_a_row: int) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from dytag_dist.models.layers.basic import two_layers
 from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.models.layers.packed import PackedSequences
+from dytag_dist.models.layers.products import SumOfRows, for_products, mixture
 
 _SLOT_STRIDE = 7919  # between the dropout keys of a sequence's tokens, so that their masks do not overlap
 
@@ -37,7 +38,7 @@ class HistoryEncoder(nn.Module):
         token_keys = (keys[packed.sequences] + (slots - packed.starts) * _SLOT_STRIDE).flatten()
         pairs = packed.tokens.flatten(0, 1) + torch.arange(2, device=keys.device) * len(features)
         query, key, value = (
-            F.embedding_bag(pairs, table.float(), mode="sum").unflatten(0, packed.shares.shape)
+            SumOfRows.apply(for_products(table), pairs).unflatten(0, packed.shares.shape)
             for table in self._tables(features, times)
         )
         tokens = self.first_norm(self._attend(query, key, value, packed, token_keys))
@@ -86,5 +87,5 @@ class HistoryEncoder(nn.Module):
                 weights.shape
             )
         identity = torch.eye(slots, dtype=weights.dtype, device=weights.device).expand(rows, -1, -1)
-        mixture = torch.cat([weights, identity[..., None]], dim=3).flatten(2)
-        return (mixture @ value.view(rows, slots * (self.heads + 1), dim)).flatten(0, 1)
+        weights = torch.cat([weights, identity[..., None]], dim=3).flatten(2)
+        return mixture(weights, value.view(rows, slots * (self.heads + 1), dim)).flatten(0, 1)

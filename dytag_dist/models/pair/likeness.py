@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dytag_dist.models.layers.basic import take
-from dytag_dist.models.layers.partners import Partners
+from dytag_dist.models.pair.partners import Partners
 from dytag_dist.store.features import Rows
 from dytag_dist.store.view import GraphView
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.stream import History, Milestones
 from dytag_dist.models.layers.basic import take
-from dytag_dist.models.layers.partners import Partners
+from dytag_dist.models.pair.partners import Partners
 from dytag_dist.store.view import GraphView
 
 Part = Literal["history", "shared", "walks"]
