@@ -52,12 +52,13 @@ def _page(location: Location, changes: Mapping[str, Any], inspect: bool) -> Page
     from dytag_dist.experiments.reporting.run_page import run_page
 
     run = RunFolder(location)
-    return run_page(run, _inside(run, changes) if inspect else PageSection(_INSIDE))
+    return run_page(run, *_from_model(run, changes) if inspect else ())
 
 
-def _inside(run: RunFolder, changes: Mapping[str, Any]) -> PageSection:
+def _from_model(run: RunFolder, changes: Mapping[str, Any]) -> list[PageSection]:
     """A run is often read where its dataset is not, and the rest of the page does not need that."""
     from dytag_dist.api.console import console
+    from dytag_dist.experiments.reporting.examples import example_section
     from dytag_dist.experiments.reporting.inspection import inspect_model
     from dytag_dist.experiments.reporting.model_charts import model_charts
     from dytag_dist.runs.checkpoints import best_checkpoint
@@ -66,10 +67,11 @@ def _inside(run: RunFolder, changes: Mapping[str, Any]) -> PageSection:
     try:
         config = for_evaluation(run, changes)
         with console() as control:
+            examples = example_section(config, best_checkpoint(run), control)
             found = inspect_model(config, best_checkpoint(run), control)
     except (ConfigError, DataError, RunError, StorageError) as error:
         if changes:
             raise
         logger.warning("the report leaves out the model's inner workings: %s", error)
-        return PageSection(_INSIDE, note=f"Left out, since the model could not be run: {error}")
-    return PageSection(_INSIDE, charts=model_charts(found) if found else [])
+        return [PageSection(_INSIDE, note=f"Left out, since the model could not be run: {error}")]
+    return [examples, PageSection(_INSIDE, charts=model_charts(found) if found else [])]

@@ -14,12 +14,12 @@ from dytag_dist.errors import Preempted, RunError
 from dytag_dist.graph.queries import Queries
 from dytag_dist.inference.replay import Replay
 from dytag_dist.inference.trained import LoadedModel
-from dytag_dist.models.base import Model, NodeModel, Output
+from dytag_dist.models.base import Output
 from dytag_dist.models.inputs import EVALUATION_EPOCH, prepare_inputs
-from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.transfers import to_device
 from dytag_dist.store.view import GraphView
 from dytag_dist.tasks.registry import TASKS
+from dytag_dist.training.candidate_scores import separate_decoder
 
 _SHARING_BATCHES = 32  # so many embed a (node, time) once between them
 
@@ -32,7 +32,7 @@ class Scorer:
         self.config, self.batch_size = loaded.trained.config, loaded.trained.config.eval.batch_size
         self.probabilities = TASKS[self.config.task.name].probabilities
         self.advance = partial(_advance, control, ProgressReporter(control) if speaks else None)
-        self.decoder = _separate_decoder(self.model)
+        self.decoder = separate_decoder(self.model)
         self.replay = Replay(loaded, self.advance) if self.model.state else None
 
     def batches(self, times: Tensor, stage: str) -> Iterator[slice]:
@@ -92,10 +92,3 @@ def _advance(control: Control, reporter: ProgressReporter | None, stage: str, do
         raise Preempted("stopped on request; nothing was written")
     if reporter:
         reporter.report(stage, done, total)
-
-
-def _separate_decoder(model: Model) -> PairDecoder | None:
-    """If a pair's score follows from two embeddings, each of which serves all pairs."""
-    if isinstance(model, NodeModel) and type(model).forward is NodeModel.forward:
-        return model.decoder if type(model.decoder) is PairDecoder else None
-    return None

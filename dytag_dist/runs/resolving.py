@@ -18,6 +18,7 @@ from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.runs.stored import PLACE_KEYS, StoredRun, differences, with_stored_choices
 from dytag_dist.runs.warm_start import with_origin
 from dytag_dist.storage import Location
+from dytag_dist.tasks.periods import with_date_shares
 from dytag_dist.tasks.registry import TASKS
 from dytag_dist.tasks.slices import SLICES
 
@@ -61,6 +62,7 @@ def resolve(config: Config) -> ResolvedRun:
             config, encoder.config
         )  # stopped before its classifier's first checkpoint
     data = open_data(config.data)
+    config = with_date_shares(config, data.dataset)
     withheld, shuffle = config.split.withheld_nodes, config.train.shuffle
     config = with_changes(
         config,

@@ -12,6 +12,7 @@ from dytag_dist.models.base import ModelShape
 from dytag_dist.runs.checkpoints import Checkpoint, best_checkpoint
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
+from dytag_dist.tasks.periods import with_date_shares
 from dytag_dist.tasks.registry import TASKS
 
 
@@ -56,15 +57,21 @@ def with_origin(config: Config, begun: Config | None) -> Config:
 def _require_held_out(config: Config, origin: Config, checkpoint: Checkpoint) -> None:
     """On the origin's own dataset, validation must not begin among the events that it trained on."""
     path, version = config.data.path, origin.data.version or 1
-    events = Dataset.open(path, config.data.version).manifest.events
+    dataset = Dataset.open(path, config.data.version)
+    config, events = with_date_shares(config, dataset), dataset.manifest.events
     trained = origin.split.train * checkpoint.manifest["counts"]["events"]
-    if config.split.train * events >= trained or version > Dataset.open(path).manifest.version:
+    if round(config.split.train * events - trained) >= 0 or version > Dataset.open(path).manifest.version:
         return
     if Dataset.open(path, version).manifest.fingerprint == checkpoint.manifest["fingerprint"]:
+        setting, advice = (
+            f"train={config.split.train:g}",
+            f"to {math.ceil(1000 * trained / events) / 1000:g} or more",
+        )
+        if config.split.train_until:
+            setting, advice = f"train_until={config.split.train_until}", "later"
         raise ConfigError(
-            f"train.init_from names a run that trained on events which split.train={config.split.train:g} "
-            f"would now measure on; set it to {math.ceil(1000 * trained / events) / 1000:g} or more, "
-            "or set eval.enabled=false"
+            f"train.init_from names a run that trained on events which split.{setting} "
+            f"would now measure on; set it {advice}, or set eval.enabled=false"
         )
 
 

@@ -64,3 +64,15 @@ def test_a_wrong_date_is_named(split, message, january):
 
 def test_a_split_without_dates_is_stored_and_cached_as_it_always_was():
     assert Config().split.model_dump().keys() == {"train", "validation", "withheld_nodes", "seed"}
+
+
+def test_a_run_keeps_to_its_dates_and_no_later_run_measures_on_its_training(january, tmp_path):
+    dates = {"split.train_until": "2024-01-25", "split.validation_until": "2024-01-28"}
+    first = {"data.path": january, "run.dir": str(tmp_path / "a"), "train.max_steps": 1, **dates}
+    metrics = dytag.train(first).metrics
+    assert metrics["periods"]["train"]["last"] == "2024-01-24T12:00:00Z"
+    assert dytag.train(first).metrics == metrics
+    later = first | {"run.dir": str(tmp_path / "b"), "train.init_from": first["run.dir"]}
+    with pytest.raises(ConfigError, match="train_until=2024-01-24 would now measure on"):
+        dytag.train(later | {"split.train_until": "2024-01-24"})
+    assert dytag.train(later).metrics["periods"] == metrics["periods"]

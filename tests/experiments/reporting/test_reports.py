@@ -74,6 +74,7 @@ def test_a_runs_page_has_its_figures_its_alignment_and_its_modalities(runs):
     folder = Path(runs["moment"].run.dir)
     page = Page(report(str(folder)))
     assert f"{RunFolder(str(folder)).metrics()['test']['transductive']['auc']:.4f}" in page.text
+    assert page.text.count("The true destination stood") == 4
     assert {"alignment loss", "validation transductive AUC"} <= set(page.figures["penalties"])
     assert {"textual", "temporal", "structural", "Before training"} <= set(page.figures["token-densities"])
     assert {path.stem for path in folder.glob("figures/*.svg")} == page.figures.keys()
