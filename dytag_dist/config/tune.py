@@ -9,6 +9,7 @@ from dytag_dist.config.base import Section
 from dytag_dist.errors import ConfigError
 
 MAX_TRIALS = 2000
+LONGEST_GRACE = 3
 
 
 class Range(Section):
@@ -45,7 +46,9 @@ class TuneConfig(Section):
     every_steps: PositiveInt | None = Field(None, description="A trial validates this often.")
     max_events: PositiveInt = Field(20_000, description="A trial validates on this many events.")
     prune: bool = Field(True, description="Stop weak trials early.")
-    grace: PositiveInt = Field(3, description="Validations before a trial is first judged.")
+    grace: PositiveInt | None = Field(
+        None, description="Validations before a trial is first judged; up to 3, by how far apart they are."
+    )
     reduction: int = Field(3, ge=2, description="One trial in so many passes each judgement.")
 
     @property

@@ -29,6 +29,7 @@ _EARLIER_DEFAULTS = {
     "data.prefix": "",
     "train.precision": "auto",
     "train.batch_size": 200,
+    "tune.grace": 3,
 }
 
 

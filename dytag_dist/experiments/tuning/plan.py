@@ -9,7 +9,7 @@ from typing import Any
 
 from dytag_dist.config import Config, with_changes
 from dytag_dist.config.base import dotted, matches
-from dytag_dist.config.tune import MAX_TRIALS, Range, TuneConfig
+from dytag_dist.config.tune import LONGEST_GRACE, MAX_TRIALS, Range, TuneConfig
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.experiments.tuning.folder import StudyFolder, leader
 from dytag_dist.experiments.tuning.space import Point, Space
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_TRIALS = 24
 LONGEST_INTERVAL = 500  # steps between validations, unless the user chooses
 FEWEST_VALIDATIONS = 4
+TELLING_STEPS = 300  # after so many, a validation tells weak settings from strong ones
 _MEASURE_KEYS = ("task.*", "protocol", "split.*", "eval.*", "data.version")
 _BATCH_KEYS = ("train.batch_size", "model.name", "model.window")  # no one default batch suits their values
 _LIMIT_KEYS = ("tune.trials", "tune.minutes", "tune.gpus", "tune.parallel")
@@ -53,6 +54,7 @@ class StudyPlan:
         self._manifest = self.dataset.manifest
         self.fingerprint = self._manifest.fingerprint
         self._interval = self._choose_interval()
+        self.config = with_changes(self.config, {"tune.grace": settings.grace or self._choose_grace()})
 
     def has_begun(self) -> bool:
         """Until a trial has a figure, a study has nothing to lose, and any config may take its folder."""
@@ -114,20 +116,32 @@ class StudyPlan:
 
     def _choose_interval(self) -> int | None:
         """Steps between a trial's validations, the same for all. None is once an epoch."""
-        config, train = self.config, self.config.train
-        max_steps = min(config.tune.max_steps, train.max_steps or config.tune.max_steps)
-        if every := config.tune.every_steps or config.eval.every_steps:
-            if every > max_steps:
+        if every := self.config.tune.every_steps or self.config.eval.every_steps:
+            if every > (limit := self._step_limit()):
                 raise ConfigError(
-                    f"a trial of {max_steps} steps would never validate; set a lower tune.every_steps"
+                    f"a trial of {limit} steps would never validate; set a lower tune.every_steps"
                 )
             return every
-        events = self._manifest.events * config.split.train * (1 - train.start_fraction)
-        epoch = math.ceil(events / train.batch_size / train.groups)
-        length = min(max_steps, train.epochs * epoch)
+        epoch, length = self._epoch_steps(), self._trial_steps()
         if epoch <= LONGEST_INTERVAL and length >= FEWEST_VALIDATIONS * epoch:
             return None
         return max(1, min(LONGEST_INTERVAL, length // FEWEST_VALIDATIONS))
+
+    def _choose_grace(self) -> int:
+        """Most of a search is what its weak trials train before they are judged."""
+        steps = self.config.train.warmup_steps + min(TELLING_STEPS, self._trial_steps() // FEWEST_VALIDATIONS)
+        return max(1, min(LONGEST_GRACE, math.ceil(steps / (self._interval or self._epoch_steps()))))
+
+    def _step_limit(self) -> int:
+        return min(self.config.tune.max_steps, self.config.train.max_steps or self.config.tune.max_steps)
+
+    def _epoch_steps(self) -> int:
+        train = self.config.train
+        events = self._manifest.events * self.config.split.train * (1 - train.start_fraction)
+        return math.ceil(events / train.batch_size / train.groups)
+
+    def _trial_steps(self) -> int:
+        return min(self._step_limit(), self.config.train.epochs * self._epoch_steps())
 
     def _study_config(self, config: Config, given: Config, settings: TuneConfig) -> Config:
         kept: dict[str, Any] = {"tune": settings}

@@ -10,7 +10,7 @@ from typing import Any
 import optuna
 from optuna.trial import TrialState
 
-from dytag_dist.config.tune import TuneConfig
+from dytag_dist.config.tune import LONGEST_GRACE, TuneConfig
 from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ConfigError, DytagError, StorageError
 from dytag_dist.experiments.tuning.folder import StudyFolder, Trial, leader
@@ -193,4 +193,4 @@ def pruner(settings: TuneConfig) -> optuna.pruners.BasePruner:
     """It counts validations, and keeps what it knows in the journal."""
     if not settings.prune:
         return optuna.pruners.NopPruner()
-    return optuna.pruners.SuccessiveHalvingPruner(settings.grace, settings.reduction)
+    return optuna.pruners.SuccessiveHalvingPruner(settings.grace or LONGEST_GRACE, settings.reduction)

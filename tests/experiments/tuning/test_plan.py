@@ -1,11 +1,12 @@
 import pytest
 
+import dytag_dist as dytag
 from dytag_dist.config import Config, with_changes
 from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.experiments.tuning.plan import StudyPlan
 from dytag_dist.models.registry import MODELS, model_settings
 from tests.support.encoders import write_text_dataset
-from tests.support.studies import study_config
+from tests.support.studies import SerialPool, study_config
 
 
 @pytest.fixture
@@ -56,6 +57,30 @@ def test_a_trial_is_short_sampled_and_blind_to_the_test_period_but_the_winner_is
     assert (trial.train.max_steps, trial.eval.every_steps, trial.eval.max_events) == (100, 25, 10)
     assert (winner.train.max_steps, winner.eval.every_steps, winner.eval.max_events) == (None, None, None)
     assert (trial.eval.test, winner.eval.test) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "grace"),
+    [
+        ({"train.batch_size": 8}, 3),  # epochs of 21 steps
+        ({"train.batch_size": 1}, 2),  # and of 168
+        ({"train.batch_size": 1, "tune.every_steps": 300}, 1),
+        ({"train.batch_size": 1, "tune.every_steps": 300, "train.warmup_steps": 200}, 2),
+        ({"train.batch_size": 1, "tune.max_steps": 100}, 1),
+        ({"train.batch_size": 1, "tune.grace": 5}, 5),
+    ],
+)
+def test_a_trial_is_judged_after_300_steps_or_a_quarter_of_its_length(plain, changes, grace):
+    assert StudyPlan(with_changes(plain, changes)).config.tune.grace == grace
+
+
+def test_a_stored_study_keeps_the_grace_that_was_its_default(small_dataset, tmp_path, monkeypatch):
+    SerialPool(monkeypatch)
+    config = study_config(small_dataset, tmp_path, {"tune": {"grace": None, "trials": 1}})
+    assert StudyPlan(config).config.tune.grace == 1
+    dytag.tune(config, {"tune.grace": 3})
+    dytag.tune(config, {"tune.trials": 2})
+    assert StudyPlan(config).folder.config().tune.grace == 3
 
 
 @pytest.mark.parametrize(
