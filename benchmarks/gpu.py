@@ -76,8 +76,6 @@ def variant(trainer: Trainer, changes: dict[str, str]) -> Steps:
     """From the same start and on the same tables, which take seconds to place."""
     workspace = copy(trainer.workspace)
     workspace.config = config = with_changes(workspace.config, changes)
-    if config.memory.index == "host":
-        workspace.tables = replace(workspace.tables, device_streams={})
     return our_steps(rewound(Trainer(workspace, RunFolder(str(config.run.dir)), trainer.coordinator, None)))
 
 
@@ -91,7 +89,7 @@ def one_gpu(title: str, config: Config) -> Iterator[Row]:
     with closing(our_steps(trainer)) as steps:
         ours, busy = rate(steps), busy_seconds_an_event(steps)
     yield Row(f"{title}: device busy", 100 * ours * busy, "%")
-    yield Row(title, ours, "events/s", "sampling on the host", variant_rate({"memory.index": "host"}))
+    yield Row(title, ours, "events/s")
     if config.model.name in ("moment", "tgn"):
         with suppress(ImportError, torch.OutOfMemoryError):  # a peer may be missing, or not fit
             peer = pkgutil.resolve_name(PEERS[config.model.name])(trainer.workspace)

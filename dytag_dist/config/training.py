@@ -1,6 +1,6 @@
 """What is trained, for how long, and where."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import ByteSize, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -80,9 +80,12 @@ class TrainConfig(Section):
 class MemoryConfig(Section):
     device: ByteSize | None = Field(None, description="Device memory a worker may use; else all it has.")
     host: ByteSize | None = Field(None, description="Host memory a machine may use; else all it has.")
-    index: Literal["auto", "host"] = Field(
-        "auto", description="`auto` samples on a GPU that holds the index."
-    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_index(cls, values: Any) -> Any:
+        """Release 0.1.0 had this key, and its stored configs all hold it."""
+        return {key: values[key] for key in values if key != "index"} if isinstance(values, dict) else values
 
 
 class RunConfig(Section):

@@ -53,6 +53,10 @@ def test_numbers_and_switches_are_read_as_people_mean_them(load):
     assert config.model.model_extra == {"alpha": 0.2, "sizes": [1, 2]}
 
 
+def test_a_key_that_an_earlier_release_had_loads_and_has_no_effect(load):
+    assert load("memory: {index: auto, host: 1GiB}", "memory.index=host") == load("memory.host: 1GiB")
+
+
 def test_an_override_can_clear_a_setting(load):
     config = load("run.dir: a\ntrain.max_steps: 5", "run.dir=null", "train.max_steps=")
     assert (config.run.dir, config.train.max_steps) == (None, None)

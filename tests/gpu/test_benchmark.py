@@ -21,4 +21,4 @@ def test_every_figure_is_measured(model, kind, on_gpu, small_dataset, tmp_path, 
         busy, *rates = benchmark.one_gpu(model, config)
     assert (busy.ours > 0) == (kind == "real")
     assert len(rates) == 3
-    assert all(row.ours > 0 and row.theirs > 0 for row in rates)
+    assert all(row.ours > 0 for row in rates) and all(row.theirs > 0 for row in rates[1:])
