@@ -72,11 +72,17 @@ def covered(spans: Iterable[tuple[float, float]]) -> float:
     return total
 
 
+def closed_steps(trainer: Trainer) -> Steps:
+    """Closing them also closes the strategy, which holds the captured graphs."""
+    with closing(trainer.strategy):
+        yield from our_steps(trainer)
+
+
 def variant(trainer: Trainer, changes: dict[str, str]) -> Steps:
     """From the same start and on the same tables, which take seconds to place."""
     workspace = copy(trainer.workspace)
     workspace.config = config = with_changes(workspace.config, changes)
-    return our_steps(rewound(Trainer(workspace, RunFolder(str(config.run.dir)), trainer.coordinator, None)))
+    return closed_steps(rewound(Trainer(workspace, RunFolder(str(config.run.dir)), trainer.coordinator, None)))
 
 
 def one_gpu(title: str, config: Config) -> Iterator[Row]:
@@ -86,7 +92,7 @@ def one_gpu(title: str, config: Config) -> Iterator[Row]:
         with closing(variant(trainer, changes)) as steps:
             return rate(steps)
 
-    with closing(our_steps(trainer)) as steps:
+    with closing(closed_steps(trainer)) as steps:
         ours, busy = rate(steps), busy_seconds_an_event(steps)
     yield Row(f"{title}: device busy", 100 * ours * busy, "%")
     yield Row(title, ours, "events/s")
@@ -100,7 +106,7 @@ def one_gpu(title: str, config: Config) -> Iterator[Row]:
 
 def worker_rate(config: Config) -> float:
     """A collective."""
-    with closing(our_steps(mid_stream(config))) as steps:
+    with closing(closed_steps(mid_stream(config))) as steps:
         return rate(steps)
 
 
