@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import dytag_dist as dytag
 from dytag_dist.config import Config, with_changes
-from dytag_dist.errors import RunError
+from dytag_dist.data.dataset import Dataset
+from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.experiments.tuning.plan import StudyPlan
 from dytag_dist.runs import default_batch as rule
 from dytag_dist.runs.encoder_run import own_encoder
@@ -83,6 +84,16 @@ def test_only_a_default_rate_grows_with_only_a_default_batch(changes, expected, 
     config = resolve(dytag.make_config(settings, changes)).config
     assert batch_and_rate(config) == expected
     assert resolve(config).config == config
+
+
+def test_a_date_that_ends_training_counts_here_and_in_a_warm_start(settings, make_large, tmp_path):
+    origin = dytag.train(settings, {"run.dir": str(tmp_path / "origin")})
+    make_large()
+    time = Dataset.open(settings["data.path"]).read("events")["time"]
+    early = dytag.make_config(settings, {"split.train_until": str(time[125]), "run.dir": str(tmp_path / "b")})
+    assert resolve(early).config.train.batch_size == 512
+    with pytest.raises(ConfigError, match="would now measure on"):
+        dytag.train(early, {"train.init_from": origin.path})
 
 
 def test_an_encoders_given_rate_is_not_scaled(settings, make_large):
