@@ -82,7 +82,9 @@ def variant(trainer: Trainer, changes: dict[str, str]) -> Steps:
     """From the same start and on the same tables, which take seconds to place."""
     workspace = copy(trainer.workspace)
     workspace.config = config = with_changes(workspace.config, changes)
-    return closed_steps(rewound(Trainer(workspace, RunFolder(str(config.run.dir)), trainer.coordinator, None)))
+    return closed_steps(
+        rewound(Trainer(workspace, RunFolder(str(config.run.dir)), trainer.coordinator, None))
+    )
 
 
 def one_gpu(title: str, config: Config) -> Iterator[Row]:
