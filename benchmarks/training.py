@@ -7,6 +7,7 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -136,7 +137,10 @@ def contenders(bench: Bench, dataset: str, model: str, mode: Mode) -> dict[str, 
 
 def _compare(mode: Mode, models: list[str], bench: Bench) -> Iterator[Row]:
     for title, dataset, model in bench.cases(*models):
-        (_, ours), *peer = median_rates(contenders(bench, dataset, model, mode), bench.rounds).items()
+        found = contenders(bench, dataset, model, mode)
+        for steps in found.values():  # the heap grows, and kernels are built
+            sum(islice(steps, bench.rounds))
+        (_, ours), *peer = median_rates(found, bench.rounds).items()
         yield Row(f"{mode}: {title}", ours, "events/s", *(peer[0] if peer else ()))
 
 

@@ -61,6 +61,7 @@ class TrainConfig(Section):
         None, description="`auto`: bf16 where it is fast. Each model has a default."
     )
     compile: bool = Field(False, description="Train through `torch.compile`; meant for long runs on GPUs.")
+    cuda_graphs: bool = Field(True, description="On a GPU, replay the steps of a model that allows it.")
     init_from: str | None = Field(None, description="Start from this run's best weights, with its model.")
     time_scale: tuple[PositiveFloat, PositiveFloat] | None = Field(
         None, description="The time step and span that the model sees; from `init_from`, else measured."

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dytag_dist.config import Config
 from dytag_dist.config.base import Section
+from dytag_dist.config.training import BASE_BATCH
 from dytag_dist.graph.queries import Queries
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.layers.decoder import PairDecoder
@@ -96,6 +97,7 @@ class Model(nn.Module):
     paddable: ClassVar[bool] = False
     learning_rate: ClassVar[float] = 1e-4  # the default of `train.lr`
     bf16_from_dim: ClassVar[float] = 512  # the `model.dim` from which bf16 is the faster on a CPU
+    largest_batch: ClassVar[int] = BASE_BATCH  # to which the default of `train.batch_size` may grow
     shuffles: ClassVar[bool] = False  # the default of `train.shuffle`
     precision: ClassVar[str] = "auto"  # the default of `train.precision`
     penalty_name: ClassVar[str] = "auxiliary loss"  # what a report calls the sum of `penalties`

@@ -38,6 +38,7 @@ class MemoryModel(NodeModel):
     """A message is some vectors of `dim` floats, then φ of the time since the node was last written."""
 
     learning_rate = 3e-4
+    largest_batch = 4096
     bf16_from_dim = 256
     reads_only_memory: ClassVar[bool] = False  # True if it reads rows through `memory` alone
 

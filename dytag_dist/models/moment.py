@@ -81,6 +81,7 @@ class MoMent(NodeModel):
     bf16_from_dim = 768
     settings: MoMentSettings
     learning_rate = 1e-3
+    largest_batch = 4096
     keyed_dropout = True
     paddable = True
     penalty_name = "alignment loss"

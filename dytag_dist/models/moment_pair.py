@@ -71,6 +71,7 @@ class MoMentPair(JointModel):
     Settings = MoMentPairSettings
     settings: MoMentPairSettings
     learning_rate = 3e-3
+    largest_batch = 4096
     shuffles = True
     precision = "fp32"  # bf16 saves it little, and rounds differently on each number of workers
     keyed_dropout = True

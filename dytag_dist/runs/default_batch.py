@@ -5,14 +5,10 @@ from typing import Any
 
 from dytag_dist.config import Config
 from dytag_dist.config.training import BASE_BATCH
-from dytag_dist.models.memory_model import MemoryModel
-from dytag_dist.models.moment import MoMent
-from dytag_dist.models.moment_pair import MoMentPair
 from dytag_dist.models.registry import model_class, model_settings
 
 _FEWEST_STEPS = 1000  # that a larger batch leaves an epoch
-_SMALLEST_GROWN, _LARGEST = 512, 4096
-_LIGHT_MODELS = (MoMent, MoMentPair, MemoryModel)  # a step of the others takes gigabytes at the base batch
+_SMALLEST_GROWN = 512
 _SIZES = ("dim", "neighbors", "partners")
 
 
@@ -34,8 +30,6 @@ def default_batch(config: Config, events: int) -> dict[str, Any]:
 def _largest_batch(config: Config) -> float:
     """Less for a model that is made larger, so that its step takes no more memory."""
     model, settings = model_class(config.model.name), model_settings(config.model).model_dump()
-    if not issubclass(model, _LIGHT_MODELS):
-        return BASE_BATCH
     usual = model.Settings.model_fields
     growth = math.prod(max(1, settings[key] / usual[key].default) for key in _SIZES if key in usual)
-    return min(_LARGEST / growth, settings.get("window") or math.inf)  # no batch crosses a window
+    return min(model.largest_batch / growth, settings.get("window") or math.inf)  # no batch crosses a window

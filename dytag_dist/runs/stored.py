@@ -21,7 +21,7 @@ PLACE_KEYS = ("cluster.*", "memory.*", "cache.*", "run.*", "log.*", "tune.*", "c
 _LIMITS = ("epochs", "max_steps", "patience")
 _RESUME_KEYS = (
     *PLACE_KEYS,
-    *(f"train.{name}" for name in (*_LIMITS, "precision", "compile", "*checkpoint*")),
+    *(f"train.{name}" for name in (*_LIMITS, "precision", "compile", "cuda_graphs", "*checkpoint*")),
     *(f"eval.{name}" for name in ("enabled", "test", "batch_size")),
 )
 _EARLIER_DEFAULTS = {

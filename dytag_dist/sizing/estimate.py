@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dytag_dist.config import Config
 from dytag_dist.data.cache import readable
-from dytag_dist.sizing.hardware import CUDA_CONTEXT_BYTES, Machine
+from dytag_dist.sizing.hardware import CUDA_CONTEXT_BYTES, Machine, is_captured, is_padded, planning_threads
 from dytag_dist.sizing.placement import Placement, Room, TableSizes, place
 from dytag_dist.sizing.requirements import Requirements
 from dytag_dist.store.features import FeatureHome
@@ -13,14 +13,16 @@ from dytag_dist.store.table import Home
 
 _MIB = 1 << 20
 # Measured on CPUs, by benchmarks/scale.py.
-_PYTHON_AND_TORCH, _RAY_IN_A_WORKER, _EMBEDDED_RAY = 205 * _MIB, 90 * _MIB, 500 * _MIB
+_PYTHON_AND_TORCH, _RAY_IN_A_WORKER, _EMBEDDED_RAY = 250 * _MIB, 90 * _MIB, 500 * _MIB
 _HEAP_FACTOR = 1.8  # malloc holds this many bytes for each that a step's tensors need at once
+_KEPT_KERNELS = 150 * _MIB  # and the gaps that they leave in the heap, for padded steps in bf16
+_PADDING = 1.25  # of the largest shape, over the probe's step
 # Assumed: no GPU has run this. Its batches are also padded more than the probe's, which runs on the CPU.
 _CUDA_HOST_LIBRARIES, _CUDA_FACTOR = 1024 * _MIB, 1.5
 _DEEPSPEED = 170 * _MIB  # assumed too
 _OPTIMIZER = 70 * _MIB  # what torch.optim imports, as DeepSpeed does
 
-_PREPARED_BATCHES = 3  # beside the one being computed, where there is a device
+_CAPTURED_INPUTS = 6  # those of all shapes, in units of the largest's
 _CHECKPOINT_PART, _COPIES_IN_A_WRITE = 64 * _MIB, 2
 _BYTES_A_SCORED_EVENT = 160  # gathered, sorted and ranked on every worker
 MARGIN = 0.1  # of each budget, which tables leave for what the estimate has missed
@@ -131,7 +133,7 @@ def estimate(required: Requirements, config: Config, machine: Machine, workers: 
     found = replace(before, placement=placement, items=items)
     if not machine.gpu:
         return found
-    slack = int(_activations(required, machine, workers, group) * (1 - 1 / _CUDA_FACTOR))
+    slack = int(_activations(required, config, machine, workers, group) * (1 - 1 / _CUDA_FACTOR))
     return replace(found, assumed_device=CUDA_CONTEXT_BYTES + slack, assumed_host=_CUDA_HOST_LIBRARIES)
 
 
@@ -204,14 +206,13 @@ def _working_set(
             if cluster.offload_optimizer
             else computed("optimizer", moments)
         )
-    yield computed("activations", _activations(required, machine, workers, group))
+    yield computed("activations", _activations(required, config, machine, workers, group))
     if required.state_row:  # both ends of a window's events: staged, joined, and sent to their owners
         staged = 3 * 2 * max(required.window, required.training.batch) * required.state_row // group
         yield computed("pending writes", staged)
     if trains:
-        part = min(
-            _CHECKPOINT_PART, required.trained_events * max(2 * required.state_row, required.record) // group
-        )
+        written = min(required.nodes, 2 * required.trained_events) * required.state_row
+        part = min(_CHECKPOINT_PART, max(written, required.trained_events * required.record) // group)
         yield Item(
             "checkpoint buffers", "host", host=3 * weights + _COPIES_IN_A_WRITE * max(part, 2 * weights)
         )
@@ -221,13 +222,20 @@ def _working_set(
     if machine.gpu:
         yield Item("runtime", "device and host", CUDA_CONTEXT_BYTES, libraries + _CUDA_HOST_LIBRARIES)
     else:
-        yield Item("runtime", "host", host=libraries)
+        kernels = _KEPT_KERNELS * (trains and is_padded(config, machine.torch_device))
+        yield Item("runtime", "host", host=libraries + kernels)
 
 
-def _activations(required: Requirements, machine: Machine, workers: int, group: int) -> float:
-    ahead = _PREPARED_BATCHES if machine.device else 0
-    peak = max(
-        steps.at(-(-steps.batch // sharers)) * (1 + ahead * steps.input_share)
+def _activations(required: Requirements, config: Config, machine: Machine, workers: int, group: int) -> float:
+    device = machine.torch_device
+    threads = planning_threads(config, device)
+    training, evaluation = (
+        steps.at(-(-steps.batch // sharers))
         for steps, sharers in ((required.training, group), (required.evaluation, workers))
     )
+    ahead, inputs = threads and threads + 2, required.training.input_share  # batches that are prepared
+    training = int(training * (_PADDING if is_padded(config, device) else 1))
+    peak = max(training * (1 + ahead * inputs), evaluation * (1 + ahead * required.evaluation.input_share))
+    if is_captured(config, device):  # graphs keep a step's memory to themselves, and each shape its inputs
+        peak += training * (1 + _CAPTURED_INPUTS * inputs)
     return peak * (_CUDA_FACTOR if machine.gpu else _HEAP_FACTOR)

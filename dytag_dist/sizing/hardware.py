@@ -26,11 +26,18 @@ CUDA_CONTEXT_BYTES = 1 << 30  # assumed, for the driver's context, cuBLAS and NC
 _MOST_PLANNERS = 6
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
-# oneDNN keeps a kernel for each shape, and every batch has new ones. Left between freed tensors they break up
-# the heap, which then grows to several times what a step needs. It reads this at its first use, which may be
-# the text encoder's. With bf16 it also does the products, and a few kernels do repeat within a step.
-for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # the second is torch's own layer
-    os.environ.setdefault(variable, "16" if has_fast_bf16(torch.device("cpu")) else "1")
+# oneDNN keeps a kernel for each shape, and unpadded batches have ever new ones. Left between freed tensors
+# they break up the heap, which grows to several times what a step needs. It reads its limit at its first use.
+_KERNEL_LIMIT, _KERNELS_OF_PADDED_STEPS = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "1024"
+_FEW_KERNELS = "16" if has_fast_bf16(torch.device("cpu")) else "1"  # some bf16 products repeat within a step
+os.environ.setdefault(_KERNEL_LIMIT, _FEW_KERNELS)
+os.environ.setdefault("LRU_CACHE_CAPACITY", "1")  # torch's own layer above it
+
+
+def keep_kernels_of_padded_steps(config: Config, device: torch.device) -> None:
+    """Has no effect in a process that has already used oneDNN, as by encoding text."""
+    if device.type == "cpu" and is_padded(config, device) and os.environ[_KERNEL_LIMIT] == _FEW_KERNELS:
+        os.environ[_KERNEL_LIMIT] = _KERNELS_OF_PADDED_STEPS
 
 
 def autocast(precision: str | None, device: torch.device) -> AbstractContextManager[Any]:
@@ -55,7 +62,8 @@ def is_padded(config: Config, device: torch.device) -> bool:
 
 
 def is_captured(config: Config, device: torch.device) -> bool:
-    return device.type == "cuda" and config.cluster.strategy == "ddp" and _is_paddable(config)
+    is_wanted = config.train.cuda_graphs and device.type == "cuda" and config.cluster.strategy == "ddp"
+    return is_wanted and _is_paddable(config)
 
 
 def _is_paddable(config: Config) -> bool:
@@ -98,6 +106,10 @@ class Machine:
     host: int
     disk: int  # free, where the cache is
     workers: int
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device("cuda" if self.gpu else "cpu")
 
     @classmethod
     def here(cls, config: Config, device: torch.device, workers: int) -> Self:

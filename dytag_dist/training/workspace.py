@@ -16,6 +16,7 @@ from dytag_dist.sizing.hardware import (
     Machine,
     hold_to_budget,
     keep_freed_memory,
+    keep_kernels_of_padded_steps,
     planning_threads,
     release_freed_memory,
 )
@@ -73,6 +74,8 @@ class Workspace(Problem):
 def open_workspace(config: Config, group: WorkerGroup, *, training: bool = False) -> Workspace:
     """`config` is a resolved one. With `training`, memory is set aside for that too. A collective."""
     keep_freed_memory()
+    if training:
+        keep_kernels_of_padded_steps(config, group.device)
     cache, data = MachineCache(config.cache), open_data(config.data)
     problem = Problem.of(config, load_graph(data, cache), cache, group.device)
     placement = _agree_on_placement(problem, group, training)

@@ -80,12 +80,9 @@ def prepared_steps(config):
     return trainer, list(trainer.batches()), gaps
 
 
-def test_a_step_in_bf16_never_waits_and_keeps_time_and_sums_in_fp32(
-    model, on_gpu, on_cpu, tmp_path, monkeypatch
-):
+def test_a_step_in_bf16_never_waits_and_keeps_time_and_sums_in_fp32(model, on_gpu, on_cpu, tmp_path):
     """Eagerly, since the first captured steps wait to be checked."""
-    monkeypatch.setattr(model_class(model), "paddable", False)
-    changes = {"train.precision": "bf16", "run.dir": str(tmp_path)}
+    changes = {"train.precision": "bf16", "train.cuda_graphs": False, "run.dir": str(tmp_path)}
     with on_gpu() as gpu:
         trainer, batches, gaps = prepared_steps(with_changes(on_cpu[0], ON_GPU | changes))
         assert all(tensor.is_cuda for inputs in batches for tensor in tensors_in(inputs.plan))

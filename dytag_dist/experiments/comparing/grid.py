@@ -79,7 +79,11 @@ class Grid:
             row = Row(variant.name, key, value)
             with about(row.label):
                 config = self._config(changes | {key: value})
-            is_plain = config.model_dump() == plain.model_dump()  # several sweeps pass through this point
+            # Several sweeps pass through this point. A batch that is left open may resolve to another.
+            is_plain = (
+                config.model_dump() == plain.model_dump()
+                and config.train.names_batch == plain.train.names_batch
+            )
             yield row, name if is_plain else f"{name}@{_folder_name(f'{key}={value}')}", config
 
     def _config(self, changes: dict[str, Any]) -> Config:
