@@ -21,6 +21,9 @@ class TaskConfig(Section):
     name: Literal["link_prediction", "edge_classification", "node_classification"] = Field(
         "link_prediction", description="What the model learns."
     )
+    rank: Literal["destination", "source", "both"] = Field(
+        "destination", description="The end that link prediction trains for and ranks."
+    )
     # The rest is for node classification.
     node: Literal["source", "destination"] = Field("source", description="The end that a label describes.")
     encoder_run: str | None = Field(None, description="A link-prediction run; else one is trained first.")
@@ -53,6 +56,17 @@ class TrainConfig(Section):
     )
     weight_decay: float = Field(0, ge=0, description="Decoupled weight decay, as in AdamW.")
     clip_norm: PositiveFloat | None = Field(None, description="Scale longer gradients down to this norm.")
+    negatives: str | None = Field(
+        None,
+        description="What is set against a true link; `mixed` for the default model, else `random`.",
+    )
+    negative_count: PositiveInt | None = Field(
+        None, description="For each event: 32 under a softmax, else 1."
+    )
+    loss: Literal["binary", "softmax"] | None = Field(
+        None,
+        description="Of link prediction; by default `binary` for `random` and `historical` negatives.",
+    )
     seed: NonNegativeInt = Field(0, description="Seeds weights, dropout, neighbour draws and negatives.")
     shuffle: bool | None = Field(
         None, description="Mix batches from the whole period; each model has a default."

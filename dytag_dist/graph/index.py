@@ -14,8 +14,9 @@ class TemporalIndex:
     A `cut` is the number of events that precede a moment.
     """
 
-    def __init__(self, keys: Tensor, events: int) -> None:
-        self.keys = keys
+    def __init__(self, keys: Tensor, events: int, name: str = "") -> None:
+        """One that lists only some of the events has a name that tells which."""
+        self.keys, self.name = keys, name
         self.stride = events + 1
 
     def span(self, owners: Tensor, cuts: Tensor) -> tuple[Tensor, Tensor]:

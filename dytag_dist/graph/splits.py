@@ -37,7 +37,11 @@ class Splits:
         stored = cache.arrays(key, lambda folder: _build(folder, graph, config, periods))
         arrays = {name: torch.from_numpy(array) for name, array in stored.items()}
         keys = arrays.pop("train_keys", None)
-        return cls(periods, **arrays, train_index=None if keys is None else TemporalIndex(keys, graph.events))
+        return cls(
+            periods,
+            **arrays,
+            train_index=None if keys is None else TemporalIndex(keys, graph.events, repr(key)),
+        )
 
 
 def cut_periods(time: np.ndarray, config: SplitConfig) -> dict[str, range]:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
+from dytag_dist.graph import spreading
+from dytag_dist.graph.adjacency import Adjacency, adjacencies
 from dytag_dist.graph.compiled import compiled
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.index import TemporalIndex, node_keys
@@ -51,6 +53,7 @@ class Stream:
     scale: TimeScale
     pairs: PairIndex | None = None  # from a source to a destination
     links: PairIndex | None = None  # in either direction
+    adjacencies: Callable[[TemporalIndex], Adjacency] | None = None
 
     @classmethod
     def of(cls, graph: GraphArrays, scale: TimeScale, cache: MachineCache) -> Self:
@@ -61,7 +64,21 @@ class Stream:
         tensor: Callable[[np.ndarray], Tensor] = torch.from_numpy
         index = TemporalIndex(tensor(keys), graph.events)
         pairs, links = (PairIndex(graph, cache, directed) for directed in (True, False))
-        return cls(tensor(graph.src), tensor(graph.dst), tensor(graph.time), index, scale, pairs, links)
+        return cls(
+            tensor(graph.src),
+            tensor(graph.dst),
+            tensor(graph.time),
+            index,
+            scale,
+            pairs,
+            links,
+            adjacencies(graph, cache),
+        )
+
+    @property
+    def adjacency(self) -> Adjacency:
+        assert self.adjacencies is not None
+        return self.adjacencies(self.index)
 
     def cuts(self, times: Tensor) -> Tensor:
         """How many events are strictly earlier than each time."""
@@ -119,6 +136,18 @@ class Stream:
     def first_meetings(self, nodes: Tensor, others: Tensor, times: Tensor) -> Tensor:
         assert self.links is not None
         return self.links.earliest(nodes, others, self.cuts(times))
+
+    def spread(
+        self, askers: Tensor, times: Tensor, candidates: Tensor, reach: spreading.Reach
+    ) -> tuple[Tensor, Tensor]:
+        found = (
+            torch.zeros(len(askers), spreading.ASKER_WIDTH),
+            torch.zeros(*candidates.shape, spreading.WIDTH),
+        )
+        events = spreading.Events(self.src.numpy(), self.time.numpy(), self.scale.unit)
+        asked = (flat(askers), flat(times), flat(self.cuts(times)), candidates.contiguous().numpy())
+        spreading.spread(self.adjacency, events, reach, *asked, found[0].numpy(), found[1].numpy())
+        return found
 
     def _history(self, nodes: Tensor, times: Tensor, events: Tensor) -> History:
         columns = (self.src.numpy(), self.dst.numpy(), self.time.numpy())

@@ -11,7 +11,7 @@ from torch import Tensor
 from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.coordinator import ProgressReporter
 from dytag_dist.errors import Preempted, RunError
-from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.queries import Queries, Questions
 from dytag_dist.inference.replay import Replay
 from dytag_dist.inference.trained import LoadedModel
 from dytag_dist.models.base import Output
@@ -51,7 +51,7 @@ class Scorer:
 
     def logits(self, src: Tensor, candidates: Tensor, times: Tensor) -> Tensor:
         """[rows, candidates, outputs], on the host."""
-        queries = Queries.of(src, candidates, times)
+        queries = self.model.queries(Questions.of(src, candidates), times)
         if self.decoder:
             embeddings = self.embeddings(queries.nodes, queries.times)
             return self.decoder(embeddings, to_device(queries, embeddings.device)).cpu()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dytag_dist.config import Config
 from dytag_dist.config.base import Section
 from dytag_dist.config.training import BASE_BATCH
-from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.queries import Queries, Questions
 from dytag_dist.graph.timescale import TimeScale
 from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.store.memory import Update
@@ -47,6 +47,11 @@ class ModelSettings(Section):
     neighbors: PositiveInt = Field(10, description="Earlier events read for each node.")
     dropout: float = Field(0.1, ge=0, lt=1, description="Dropout rate.")
     time_dim: PositiveInt = Field(100, description="Width of the time encoding.")
+
+    @classmethod
+    def defaults_for(cls, config: Config) -> dict[str, Any]:
+        """The defaults that depend on the rest of the config."""
+        return {}
 
     def check(self, config: Config) -> None:
         """Raises `ConfigError` if the rest of the config does not suit these settings."""
@@ -120,6 +125,11 @@ class Model(nn.Module):
         return issubclass(cls, NodeModel)
 
     @classmethod
+    def ranks(cls, settings: Any) -> bool:
+        """True if a further candidate costs it little. By default it then trains for ranking, and ranks."""
+        return False
+
+    @classmethod
     def can_pad(cls, settings: Any) -> bool:
         return vars(cls).get("paddable", False)  # a subclass has to say so itself
 
@@ -133,6 +143,9 @@ class Model(nn.Module):
         """How node memory may apply a message for it while the weights are frozen."""
         return None
 
+    def queries(self, asked: Questions, times: Tensor, *, scored: bool = True) -> Queries:
+        return Queries.asking(asked, times, share_columns=self.independent, scored=scored)
+
     def plan(self, graph: GraphView, queries: Queries) -> Any:
         """Asks the graph for what `forward` needs. Runs ahead of the step, so it must not use weights.
 
@@ -142,6 +155,13 @@ class Model(nn.Module):
 
     def forward(self, queries: Queries, plan: Any) -> Output:
         raise NotImplementedError
+
+    def losses(self, logits: Tensor, targets: Tensor | None) -> Tensor | None:
+        """One loss for each event, in place of the task's, from [events, candidates, outputs] logits.
+
+        `targets` are the labels, or in link prediction `Questions.log_odds`.
+        """
+        return None
 
     def imitation_losses(self, imitation: Tensor, vectors: Tensor) -> Tensor:
         """One loss for each event, from `Output.imitation` and the teacher's vectors."""

@@ -1,15 +1,20 @@
-"""MoMent, joined with what counting tells of a pair and with the likeness of the texts around its ends."""
+"""Scores a pair from what counting tells of it, and from the likeness of the texts around its ends.
+
+The evidence is spread from the asker to all its candidates, or searched pair by pair and joined with MoMent.
+"""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from dytag_dist.config import Config
 from dytag_dist.graph.hashing import keyed_integers
-from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.queries import Queries, Questions
+from dytag_dist.graph.spreading import Reach
 from dytag_dist.models.base import ModelShape, Output
 from dytag_dist.models.joint_model import JointModel, Pairs
 from dytag_dist.models.layers.attention import masked_softmax
@@ -18,13 +23,23 @@ from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.models.moment import MoMent, MoMentPlan, MoMentSettings, query_keys
 from dytag_dist.models.pair.evidence import Counting, Evidence, Part, evidence_widths
 from dytag_dist.models.pair.likeness import Profiles
+from dytag_dist.models.pair.spread import SpreadPlan, SpreadScorer
 from dytag_dist.store.view import GraphView
 
 _PARTNER_DIM, _PARTNER_HEADS = 32, 4
 _RAMPS, _RAMP_LENGTH = 6, 2.5
+_PAIRWISE_KEYS = {*MoMentSettings.model_fields, "modalities", "partner_attention"} - {
+    "dim",
+    "hidden",
+    "dropout",
+}
 
 
 class MoMentPairSettings(MoMentSettings):
+    evidence: Literal["spread", "pairwise"] = Field(
+        "spread", description="`pairwise` for classification, and where a key is set that only that reads."
+    )
+    peers: PositiveInt = Field(48, description="Latest events of each partner that a walk follows.")
     neighbors: PositiveInt = 4
     time_dim: PositiveInt = 32
     token_dim: PositiveInt = 32
@@ -37,10 +52,26 @@ class MoMentPairSettings(MoMentSettings):
     likeness: bool = Field(True, description="Use the likeness of the texts around the two ends.")
     partner_attention: bool = Field(True, description="Attend over each end's partners.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_keys_given(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A run of release 0.1.0 has them all, and no `evidence`."""
+        return {"evidence": "pairwise", **given} if given.keys() & _PAIRWISE_KEYS else given
+
+    @classmethod
+    def defaults_for(cls, config: Config) -> dict[str, Any]:
+        return {} if config.task.name == "link_prediction" else {"evidence": "pairwise"}
+
     def unread(self) -> list[str]:
+        if self.evidence == "spread":
+            return [f"model.{name}" for name in sorted(_PAIRWISE_KEYS | {"dropout"})]
         if self.modalities:
-            return super().unread()
-        return [f"model.{name}" for name in MoMentSettings.model_fields if name not in ("dim", "dropout")]
+            return [*super().unread(), "model.peers"]
+        return [
+            f"model.{name}"
+            for name in (*MoMentSettings.model_fields, "peers")
+            if name not in ("dim", "dropout")
+        ]
 
 
 @dataclass(frozen=True)
@@ -75,16 +106,29 @@ class MoMentPair(JointModel):
     shuffles = True
     precision = "fp32"  # bf16 saves it little, and rounds differently on each number of workers
     keyed_dropout = True
+    paddable = True
     penalty_name = MoMent.penalty_name
     search_space: ClassVar[dict[str, Any]] = {
         **MoMent.search_space,
         "model.partners": [8, 16, 24],
+        "model.peers": [24, 48, 96],
         "train.lr": {"low": 5e-4, "high": 5e-3, "log": True},
     }
     knots: Tensor
 
     def __init__(self, settings: MoMentPairSettings, shape: ModelShape) -> None:
         super().__init__(settings, shape)
+        self.spread: SpreadScorer | None = None
+        self.moment: MoMent | None = None
+        if self.ranks(settings):
+            parts = {part for part in (*get_args(Part), "likeness") if getattr(settings, part)}
+            reach = Reach(settings.partners, settings.peers)
+            self.spread = SpreadScorer(shape, settings.dim, settings.hidden, reach, parts)
+            del self.decoder
+        else:
+            self._add_pairwise_layers(settings, shape)
+
+    def _add_pairwise_layers(self, settings: MoMentPairSettings, shape: ModelShape) -> None:
         self.widths = (shape.node_width, shape.event_width)
         self.parts = [part for part in get_args(Part) if getattr(settings, part)]
         self.independent = not (settings.modalities and settings.batch_attention)
@@ -109,9 +153,24 @@ class MoMentPair(JointModel):
 
     @classmethod
     def embeds_alone(cls, settings: MoMentPairSettings) -> bool:
-        return settings.modalities
+        return settings.modalities or cls.ranks(settings)
 
-    def plan(self, graph: GraphView, queries: Queries) -> MoMentPairPlan:
+    @classmethod
+    def ranks(cls, settings: MoMentPairSettings) -> bool:
+        return settings.evidence == "spread"
+
+    @classmethod
+    def can_pad(cls, settings: MoMentPairSettings) -> bool:
+        return super().can_pad(settings) and cls.ranks(settings)
+
+    def queries(self, asked: Questions, times: Tensor, *, scored: bool = True) -> Queries:
+        return (
+            Queries.of_askers(asked, times) if self.spread else super().queries(asked, times, scored=scored)
+        )
+
+    def plan(self, graph: GraphView, queries: Queries) -> SpreadPlan | MoMentPairPlan:
+        if self.spread:
+            return self.spread.plan(graph, queries)
         pairs = Pairs.of(queries)
         counting = Counting(graph, queries, pairs.ends, self.settings.partners)
         return MoMentPairPlan(
@@ -122,7 +181,10 @@ class MoMentPair(JointModel):
             self.moment.plan(graph, queries) if self.moment else None,
         )
 
-    def forward(self, queries: Queries, plan: MoMentPairPlan) -> Output:
+    def forward(self, queries: Queries, plan: SpreadPlan | MoMentPairPlan) -> Output:
+        if isinstance(plan, SpreadPlan):
+            assert self.spread is not None
+            return self.spread(queries, plan)
         between = self._between(plan)
         if not (self.moment and plan.modalities):
             return Output(take(between, plan.pairs.index))

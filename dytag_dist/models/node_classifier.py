@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from dytag_dist.config.training import TaskConfig
 from dytag_dist.errors import ConfigError
-from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.queries import Queries, Questions
 from dytag_dist.models.base import Model, ModelShape, Output, depends_on_batch
-from dytag_dist.models.layers.basic import two_layers
+from dytag_dist.models.layers.basic import take, two_layers
 from dytag_dist.models.layers.decoder import PairDecoder
 from dytag_dist.models.layers.dropout import Dropout
 from dytag_dist.store.memory import Update
@@ -40,16 +40,21 @@ class NodeClassifier(Model):
     def __init__(self, encoder: Model, task: TaskConfig, shape: ModelShape) -> None:
         super().__init__(encoder.settings, shape)
         decoder = getattr(encoder, "decoder", None)
-        if not isinstance(decoder, PairDecoder):
+        self.of_source, self.has_decoder = task.node == "source", isinstance(decoder, PairDecoder)
+        if self.has_decoder:
+            encoder.decoder = OneEnd(self.of_source)
+        elif not encoder.embeds_alone(encoder.settings):
             name = type(encoder).__name__
             raise ConfigError(
                 f"node classification reads what a model's PairDecoder does, and {name} has none"
             )
-        encoder.decoder = OneEnd(task.node == "source")
         self.encoder = encoder.requires_grad_(False).eval()
         self.state, self.independent = encoder.state, encoder.independent
         self.head = nn.Sequential(
-            nn.Linear(decoder.source.in_features, task.hidden),
+            nn.Linear(
+                decoder.source.in_features if isinstance(decoder, PairDecoder) else encoder.settings.dim,
+                task.hidden,
+            ),
             nn.GELU(),
             Dropout(task.dropout),
             two_layers(task.hidden, task.hidden, shape.outputs, task.dropout),
@@ -75,11 +80,18 @@ class NodeClassifier(Model):
     def message_update(self) -> Update | None:
         return self.encoder.message_update
 
+    def queries(self, asked: Questions, times: Tensor, *, scored: bool = True) -> Queries:
+        if not self.has_decoder:  # so it embeds whichever node asks
+            nodes = (asked.askers if self.of_source else asked.candidates)[:, 0]
+            asked = Questions.of(nodes, nodes[:, None])
+        return self.encoder.queries(asked, times, scored=scored)
+
     def plan(self, graph: GraphView, queries: Queries) -> Any:
         return self.encoder.plan(graph, queries)
 
     def forward(self, queries: Queries, plan: Any) -> Output:
         with torch.no_grad():
             encoded = self.encoder(queries, plan)
-        logits = self.head(encoded.logits) if queries.scored else None
+        ends = encoded.logits if self.has_decoder else take(encoded.embeddings, queries.src.queries)
+        logits = self.head(ends) if queries.scored else None
         return Output(logits, encoded.embeddings, writes=encoded.writes, details=encoded.details)

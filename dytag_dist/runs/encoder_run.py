@@ -7,7 +7,7 @@ from dytag_dist.config.evaluation import EvalConfig
 from dytag_dist.config.training import TaskConfig
 from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ConfigError, RunError
-from dytag_dist.models.registry import model_class
+from dytag_dist.models.registry import model_class, model_settings
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
 from dytag_dist.tasks.registry import TASKS
@@ -19,7 +19,7 @@ OWN_ENCODER = "encoder"  # its folder, in that of the classifier
 def finished_encoder(url: str) -> Config:
     run = RunFolder(url)
     config = run.config()
-    if config.task != TaskConfig():
+    if config.task.name != "link_prediction":
         raise ConfigError(f"task.encoder_run must be a link-prediction run, and {url} is {config.task.name}")
     if run.metrics() is None:
         raise RunError(f"task.encoder_run names {url}, which is unfinished; resume it with `dytag train`")
@@ -29,6 +29,7 @@ def finished_encoder(url: str) -> Config:
 def inherit(config: Config, encoder: Config) -> Config:
     """`config` with the encoder's settings wherever it gives none."""
     settings = {name: value for name, value in encoder.model_dump().items() if name in INHERITED}
+    settings["model"] |= model_settings(encoder.model).model_dump()  # with the keys added since it was stored
     if settings["model"].get("window", 0) is None:  # or a change of batch size would change the memory
         settings["model"]["window"] = encoder.train.batch_size
     settings["train"] = encoder.train.model_dump(include={"batch_size", "time_scale"})

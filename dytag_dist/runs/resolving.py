@@ -19,6 +19,7 @@ from dytag_dist.runs.stored import PLACE_KEYS, StoredRun, differences, with_stor
 from dytag_dist.runs.warm_start import with_origin
 from dytag_dist.storage import Location
 from dytag_dist.tasks.periods import with_date_shares
+from dytag_dist.tasks.ranking import ranks_by_default
 from dytag_dist.tasks.registry import TASKS
 from dytag_dist.tasks.slices import SLICES
 
@@ -46,12 +47,8 @@ def resolve(config: Config) -> ResolvedRun:
     if config.task.encoder_run and TASKS[config.task.name].has_frozen_encoder:
         # A run that has begun no longer needs that one.
         config = inherit(config, stored.config) if stored else _with_encoder_settings(config)
-    settings, model, task = (
-        model_settings(config.model),
-        model_class(config.model.name),
-        TASKS[config.task.name],
-    )
-    settings.check(config)
+    model, task = model_class(config.model.name), TASKS[config.task.name]
+    model_settings(config.model).check(config)
     if config.cluster.workers % config.train.groups:
         raise ConfigError(f"cluster.workers must be a multiple of train.groups ({config.train.groups})")
     folder = RunFolder(config.run.dir or _default_folder(config))
@@ -63,12 +60,15 @@ def resolve(config: Config) -> ResolvedRun:
         )  # stopped before its classifier's first checkpoint
     data = open_data(config.data)
     config = with_date_shares(config, data.dataset)
+    settings = model.Settings.parse(
+        model.Settings.defaults_for(config) | (config.model.model_extra or {}), "model."
+    )
+    config = with_changes(config, {"model": settings.model_dump()})
     withheld, shuffle = config.split.withheld_nodes, config.train.shuffle
     config = with_changes(
         config,
         {
             "data": data.config.model_dump(),
-            "model": settings.model_dump(),
             "split.withheld_nodes": config.rules.withheld_nodes if withheld is None else withheld,
             **default_batch(config, data.dataset.manifest.events),
             "train.lr": config.train.lr or task.learning_rate or model.learning_rate,
@@ -143,7 +143,8 @@ def _with_encoder_settings(config: Config) -> Config:
 
 
 def _metric(config: Config) -> str:
-    return full_metric("eval.metric", config.eval.metric, config.task.name)
+    metric = config.eval.metric or ("mrr" if ranks_by_default(config) else None)
+    return full_metric("eval.metric", metric, config.task.name)
 
 
 def _check_feature_scaling(config: Config, dataset: Dataset) -> None:

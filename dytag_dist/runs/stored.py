@@ -9,6 +9,7 @@ from dytag_dist.config import Config, with_changes
 from dytag_dist.config.base import dotted, matches
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import RunError
+from dytag_dist.models.registry import model_settings
 from dytag_dist.runs.checkpoints import Checkpoint, Checkpoints
 from dytag_dist.runs.encoder_run import encoder_epochs
 from dytag_dist.runs.progress import Progress
@@ -29,6 +30,7 @@ _EARLIER_DEFAULTS = {
     "data.prefix": "",
     "train.precision": "auto",
     "train.batch_size": 200,
+    "model.evidence": "pairwise",
     "tune.grace": 3,
 }
 
@@ -110,14 +112,16 @@ class StoredRun:
 
 def with_stored_choices(config: Config, stored: Config, keys: str = "*") -> Config:
     """Where `config` leaves it open, stored work keeps its version of the data and the defaults it had."""
-    given, then = (dict(dotted(each.model_dump())) for each in (config, stored))
+    given, then = dict(dotted(config.model_dump())), _settings(stored)
     if not config.train.names_batch:
         given["train.batch_size"] = None
     kept: dict[str, Any] = {"data.version": stored.data.version}
-    kept |= {key: value for key, value in _EARLIER_DEFAULTS.items() if then[key] == value}
+    kept |= {key: value for key, value in _EARLIER_DEFAULTS.items() if then.get(key) == value}
+    if config.model.name != stored.model.name:
+        kept.pop("model.evidence", None)
     if (epochs := encoder_epochs(stored)) and epochs < (encoder_epochs(config) or 0):
         kept["task.encoder_epochs"] = epochs  # further epochs are the classifier's alone
-    left_open = [key for key in kept if given[key] is None and matches(key, [keys])]
+    left_open = [key for key in kept if given.get(key) is None and matches(key, [keys])]
     return with_changes(config, {key: kept[key] for key in left_open})
 
 
@@ -132,11 +136,18 @@ def mention_newer_data(subject: object, dataset: Dataset) -> None:
 
 
 def differences(old: Config, new: Config, ignored: tuple[str, ...]) -> list[str]:
-    before, after = (dict(dotted(config.model_dump())) for config in (old, new))
+    before, after = _settings(old), _settings(new)
     keys = [key for key in before | after if before.get(key) != after.get(key)]
     if "model.name" in keys:  # two models differ in most of their keys
         keys = ["model.name"]
     return [f"{key} was {before.get(key)}, now {after.get(key)}" for key in keys if not matches(key, ignored)]
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """With the model's keys that were added since it was stored."""
+    return dict(dotted(config.model_dump())) | dict(
+        dotted(model_settings(config.model).model_dump(), prefix="model.")
+    )
 
 
 def _limit(config: Config, name: str) -> float:

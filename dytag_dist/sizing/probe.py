@@ -5,7 +5,6 @@ and state are stand-ins, so nothing large is read or allocated.
 """
 
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dytag_dist.data.arrays import Features
 from dytag_dist.distributed.group import WorkerGroup
-from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.queries import Candidates, as_questions
 from dytag_dist.models.inputs import prepare_inputs
 from dytag_dist.sizing.hardware import autocast, training_precision
 from dytag_dist.store.features import FeatureTable
@@ -86,9 +85,7 @@ class Probe:
         for weight in self.model.parameters():  # so that gradients are not taken for activations
             weight.grad = torch.zeros_like(weight)
 
-    def step_memory(
-        self, events: Tensor, candidates: Callable[[Tensor], Tensor], *, training: bool
-    ) -> StepMemory:
+    def step_memory(self, events: Tensor, candidates: Candidates, *, training: bool) -> StepMemory:
         """For batches of up to `len(events)`, from the last of them."""
         counts, peaks, count = [0], [0], min(4, len(events))
         while True:
@@ -103,16 +100,12 @@ class Probe:
                 return found
             count = larger
 
-    def _measure(
-        self, events: Tensor, candidates: Callable[[Tensor], Tensor], training: bool
-    ) -> tuple[int, int]:
+    def _measure(self, events: Tensor, candidates: Candidates, training: bool) -> tuple[int, int]:
         train, stream, model = self.problem.config.train, self.problem.stream, self.model.train(training)
         view = GraphView(stream, self.tables, (train.seed, 0), self._memory(), int(events[0]))
         chosen = candidates(events)  # outside the meter, since the first call may build what it draws from
         with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(training), TensorMeter() as meter:
-            queries = Queries.of(
-                stream.src[events], chosen, stream.time[events], share_columns=model.independent
-            )
+            queries = model.queries(as_questions(chosen, stream.src[events]), stream.time[events])
             inputs = prepare_inputs(model, queries, view)
             prepared = meter.alive
             with autocast(self.precision if training else "fp32", _ALONE.device):

@@ -10,6 +10,7 @@ from torch import Tensor
 from dytag_dist.graph.lookups import unique
 from dytag_dist.graph.pairs import PairHistory
 from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.spreading import Reach
 from dytag_dist.graph.stream import History, Milestones, Stream
 from dytag_dist.store.features import FeatureTable, Rows
 from dytag_dist.store.memory import NodeMemory, NodeRows
@@ -93,6 +94,12 @@ class GraphView:
     def first_meetings(self, nodes: Tensor, others: Tensor, times: Tensor) -> Tensor:
         """The first event that joined each node and another, or -1. The tensors broadcast."""
         return self.stream.first_meetings(nodes, others, times)
+
+    def spread(
+        self, askers: Tensor, times: Tensor, candidates: Tensor, reach: Reach
+    ) -> tuple[Tensor, Tensor]:
+        """Numbers for each asker and for each of its [askers, count] candidates; see `graph.spreading`."""
+        return self.stream.spread(askers, times, candidates, reach)
 
     def counts_through(self, nodes: Tensor, events: Tensor) -> Tensor:
         """How many events each node had had once that earlier one was over."""

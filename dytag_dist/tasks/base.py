@@ -14,6 +14,7 @@ from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.manifest import Manifest
 from dytag_dist.errors import ConfigError
 from dytag_dist.graph.hashing import keyed_integers
+from dytag_dist.graph.queries import Questions
 from dytag_dist.graph.splits import Splits
 from dytag_dist.graph.stream import Stream
 from dytag_dist.models.base import Model, ModelShape
@@ -58,7 +59,7 @@ class Task(ABC):
     @classmethod
     def check(cls, config: Config, dataset: Manifest) -> None:
         """Refuses a config or a dataset that does not suit this task, before any work is done."""
-        given = config.task.model_dump(exclude_defaults=True, exclude={"name"})
+        given = config.task.model_dump(exclude_defaults=True, exclude={"name", "rank"})
         if given and not cls.has_frozen_encoder:
             raise ConfigError(f"task.{next(iter(given))} needs task.name=node_classification")
 
@@ -87,7 +88,7 @@ class Task(ABC):
         return build_model(config.model, shape)
 
     @abstractmethod
-    def training_candidates(self, events: Tensor, epoch: int) -> Tensor:
+    def training_candidates(self, events: Tensor, epoch: int) -> Questions | Tensor:
         """[events, candidates] destinations to score, the true one first."""
 
     @abstractmethod

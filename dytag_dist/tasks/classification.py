@@ -36,6 +36,11 @@ class EdgeClassification(Task):
         keys = {"negatives", "candidates", "ranked_events", "exclude_linked"}
         if given := config.eval.model_dump(include=keys, exclude_defaults=True):
             raise ConfigError(f"eval.{next(iter(given))} is for link prediction, not {config.task.name}")
+        if config.task.rank != "destination":
+            raise ConfigError(f"task.rank is for link prediction, not {config.task.name}")
+        given = config.train.model_dump(include={"negatives", "negative_count", "loss"}, exclude_none=True)
+        if given and not cls.has_frozen_encoder:
+            raise ConfigError(f"train.{next(iter(given))} is for link prediction, not {config.task.name}")
         classes = dataset.classes
         if len(classes) < 2:
             found = f"only the label {classes[0]!r}" if classes else "no labels"

@@ -1,17 +1,18 @@
 """Tell each event's destination from a false one."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.graph.batches import as_tensor
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.negatives import PastPairs, uniform_negatives
+from dytag_dist.graph.queries import Questions
 from dytag_dist.models.inputs import EVALUATION_EPOCH
 from dytag_dist.tasks.base import ExtraPairs, Findings, Metrics, Task
 from dytag_dist.tasks.metrics import (
@@ -24,6 +25,7 @@ from dytag_dist.tasks.metrics import (
 )
 from dytag_dist.tasks.ranking import Ranking, asks_for_ranks, selects_by_rank
 from dytag_dist.tasks.slices import is_inductive
+from dytag_dist.tasks.training_negatives import TrainingNegatives
 
 
 class LinkPrediction(Task):
@@ -38,9 +40,8 @@ class LinkPrediction(Task):
             found["exclude_linked"] = self.config.eval.exclude_linked
         return found
 
-    def training_candidates(self, events: Tensor, epoch: int) -> Tensor:
-        draws = keyed_integers(self.config.train.seed, epoch, events)
-        return self._with_negative(events, self.splits.train_destinations, draws)
+    def training_candidates(self, events: Tensor, epoch: int) -> Questions:
+        return self._negatives.questions(events, epoch)
 
     def evaluation_candidates(self, events: Tensor, period: str) -> Tensor:
         draws = self._evaluation_draws(events)
@@ -73,7 +74,7 @@ class LinkPrediction(Task):
         return torch.where(earlier[:, None] >= 0, torch.stack([src[earlier], dst[earlier]], 1), random)
 
     def losses(self, logits: Tensor, targets: Tensor | None) -> Tensor:
-        return (F.softplus(-logits[:, 0, 0]) + F.softplus(logits[:, 1, 0])) / 2
+        return self._negatives.objective.losses(logits[..., 0], targets)
 
     @staticmethod
     def probabilities(logits: Tensor) -> Tensor:
@@ -116,6 +117,11 @@ class LinkPrediction(Task):
 
     def _evaluation_draws(self, events: Tensor) -> Tensor:
         return keyed_integers(self.config.split.seed, EVALUATION_EPOCH, events)
+
+    @cached_property
+    def _negatives(self) -> TrainingNegatives:
+        stream = replace(self.stream, index=self.splits.train_index or self.stream.index)
+        return TrainingNegatives(self.config, self.graph, stream, self.splits)
 
     @cached_property
     def _past_pairs(self) -> PastPairs:

@@ -15,10 +15,12 @@ from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.negatives import Rivals
 from dytag_dist.graph.splits import distinct_nodes
 from dytag_dist.graph.stream import Stream
+from dytag_dist.models.registry import model_class, model_settings
 from dytag_dist.tasks.metrics import RANKING_METRICS
 
 RankedEnd = Literal["destination", "source"]
 _DEFAULT_CANDIDATES = 100
+_DEFAULT_PAIRS, _DEFAULT_EVENTS = 20_000_000, (200, 2000)  # of a period, for a model that ranks unasked
 _RIVALS, _SAMPLE = -2, -3  # keys that no epoch has
 
 
@@ -26,9 +28,14 @@ def selects_by_rank(config: Config) -> bool:
     return str(config.eval.metric).rpartition(".")[2] in RANKING_METRICS
 
 
+def ranks_by_default(config: Config) -> bool:
+    model = model_class(config.model.name)
+    return config.task.name == "link_prediction" and model.ranks(model_settings(config.model))
+
+
 def asks_for_ranks(config: Config) -> bool:
     settings = config.eval
-    return bool(
+    return ranks_by_default(config) or bool(
         selects_by_rank(config) or settings.candidates or settings.ranked_events or settings.exclude_linked
     )
 
@@ -40,7 +47,12 @@ class Ranking:
         self.config, self.graph, self.stream, self.end = config, graph, stream, end
         ends = (stream.src, stream.dst)
         self.asking, self.ranked = ends if end == "destination" else ends[::-1]  # of each event
-        self.is_whole = config.eval.candidates == "all"
+        self.is_whole, self._most_events = config.eval.candidates == "all", config.eval.ranked_events
+        if config.eval.candidates is None and ranks_by_default(config):
+            self.is_whole = True
+            self._most_events = self._most_events or int(
+                np.clip(_DEFAULT_PAIRS // self.width, *_DEFAULT_EVENTS)
+            )
         self._marks = np.full(graph.nodes, -1)
 
     @cached_property
@@ -54,9 +66,9 @@ class Ranking:
     @property
     def width(self) -> int:
         """How many nodes each true one is set against, before any is left out."""
-        if (count := self.config.eval.candidates) == "all":
+        if self.is_whole:
             return len(self.catalogue)
-        return min(count or _DEFAULT_CANDIDATES, max(1, len(self.catalogue) - 1))
+        return min(int(self.config.eval.candidates or _DEFAULT_CANDIDATES), max(1, len(self.catalogue) - 1))
 
     def sample(self, events: Tensor) -> Tensor:
         """Those to rank. With linked nodes left out, a repeat has no right answer, and so is not asked."""
@@ -66,7 +78,7 @@ class Ranking:
             cuts = stream.cuts(stream.time[events])
             events = events[stream.pairs.earliest(stream.src[events], stream.dst[events], cuts) < 0]
         shuffled = events[keyed_integers(self.config.split.seed, _SAMPLE, events).argsort()]
-        return shuffled[: self.config.eval.ranked_events].sort().values
+        return shuffled[: self._most_events].sort().values
 
     def nodes(self, events: Tensor, block: slice = slice(None)) -> Tensor:
         """[events, 1 + block]: the true node, and a block of the `width` that it is set against."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dytag_dist.graph.batches import EventBatch
-from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.queries import Queries, Questions
 from dytag_dist.models.base import Model, NodeModel, Output
 from dytag_dist.models.layers.basic import take
 from dytag_dist.models.layers.decoder import PairDecoder
@@ -21,6 +21,7 @@ from dytag_dist.training.workspace import Workspace
 
 _CPU_TILE, _DEVICE_TILE = 1 << 17, 1 << 25  # floats of the decoder's hidden layer; a CPU's stay in its cache
 _MOST_SCORES = 1 << 22
+_MOST_COLUMNS = 1 << 14  # of a pass, whose rows then share the reading of those candidates
 
 # Consecutive ones of the events, a block of the ranking's columns, and [events, 1 + block] scores on the
 # device, the true node's first.
@@ -52,20 +53,24 @@ class Passes:
     def over(
         self,
         rows: EventBatch,
-        nodes: Callable[[slice, Tensor], Tensor],  # for a block of columns and some rows, and `extra` more
+        nodes: Callable[
+            [slice, Tensor], Questions | Tensor
+        ],  # for a block of columns and some rows, and `extra` more
         extra: int,
         memory: NodeMemory | None,
         advance: Advance,
     ) -> Iterator[tuple[Tensor, slice, Queries, Output]]:
         workspace, group, width = self.workspace, self.workspace.group, self.ranking.width
-        fitting = self.pairs // (width + extra)
+        count = math.ceil(width / _MOST_COLUMNS)
+        fitting = self.pairs // (math.ceil(width / count) + extra)
         divides_rows = fitting and (len(rows.events) >= group.size or not self.ranking.is_whole)
         if divides_rows:
-            parts, blocks = rows.events.split(fitting * group.size), [slice(None)]
+            parts, own = rows.events.split(fitting * group.size), range(count)
         else:  # a batch of one event is computed by every worker, as its share or as its filler
-            parts, count = rows.events.split(1), math.ceil(width / (self.pairs - 1) / group.size) * group.size
+            columns = min(self.pairs - 1, _MOST_COLUMNS)
+            parts, count = rows.events.split(1), math.ceil(width / columns / group.size) * group.size
             own = range(group.rank, count, group.size)
-            blocks = [slice(width * block // count, width * (block + 1) // count) for block in own]
+        blocks = [slice(width * block // count, width * (block + 1) // count) for block in own]
         for number, block in enumerate(blocks):
             batches = (EventBatch(part, rows.window) for part in parts)
             loaded = workspace.loader(partial(nodes, block)).over(batches, memory)
@@ -79,10 +84,10 @@ class Passes:
 def _from_pairs(
     passes: Passes, batch: EventBatch, memory: NodeMemory | None, advance: Advance
 ) -> Iterator[Scored]:
-    assert passes.ranking.end == "destination", "a loader's candidates are destinations"
+    ranking = passes.ranking
 
-    def nodes(block: slice, events: Tensor) -> Tensor:
-        return passes.ranking.nodes(events, block)
+    def nodes(block: slice, events: Tensor) -> Questions:
+        return Questions.of(ranking.asking[events], ranking.nodes(events, block), ranking.end == "source")
 
     for events, block, _, output in passes.over(batch, nodes, 1, memory, advance):
         assert output.logits is not None

@@ -13,7 +13,7 @@ from torch import Tensor
 from dytag_dist.config import Config
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.batches import EventBatch
-from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.queries import Candidates, Queries, as_questions
 from dytag_dist.graph.stream import Stream
 from dytag_dist.models.base import Model, Output
 from dytag_dist.models.inputs import EVALUATION_EPOCH, Forward, ModelInputs, find_routes, prefetch
@@ -95,7 +95,7 @@ class BatchLoader:
     tables: InputTables
     stream: Stream
     group: WorkerGroup  # the workers that share each batch
-    candidates: PerEvent | None = None  # None when events are only replayed
+    candidates: Candidates | None = None  # None when events are only replayed
     epoch: int = EVALUATION_EPOCH
     sources: PerEvent | None = None  # in place of the events' own
     targets: Callable[[Tensor], Tensor | None] | None = None
@@ -110,16 +110,13 @@ class BatchLoader:
     def plan(self, batch: EventBatch, memory: NodeMemory | None) -> PlannedBatch:
         stream, share = self.stream, self._share(batch)
         events = share if len(share) else batch.filler
-        queries = Queries.of(
-            self.sources(events) if self.sources else stream.src[events],
-            self.candidates(events) if self.candidates else stream.dst[events, None],
-            stream.time[events],
-            share_columns=self.model.independent,
-            scored=self.candidates is not None,
-        )
+        found = self.candidates(events) if self.candidates else stream.dst[events, None]
+        asked = as_questions(found, self.sources(events) if self.sources else stream.src[events])
+        queries = self.model.queries(asked, stream.time[events], scored=self.candidates is not None)
         view = GraphView(stream, self.tables, (self.config.train.seed, self.epoch), memory, batch.window)
-        wanted = (read(events) if read else None for read in (self.targets, self.teacher))
-        loss_inputs = LossInputs(torch.full(events.shape, float(len(share) > 0)), *wanted)
+        labels, taught = (read(events) if read else None for read in (self.targets, self.teacher))
+        targets = asked.log_odds if labels is None else labels
+        loss_inputs = LossInputs(torch.full(events.shape, float(len(share) > 0)), targets, taught)
         planned = PlannedBatch((queries, self.model.plan(view, queries), loss_inputs), view.requests, batch)
         return planned.padded(self.shapes.holding(planned.lengths())) if self.shapes else planned
 

@@ -39,7 +39,9 @@ class Objective:
     ) -> LossShare:
         assert output.logits is not None
         weights = inputs.real / batch_events
-        losses = {"task": self.task.losses(output.logits.float(), inputs.targets) @ weights}
+        logits = output.logits.float()
+        own = self.model.losses(logits, inputs.targets)
+        losses = {"task": (self.task.losses(logits, inputs.targets) if own is None else own) @ weights}
         if output.imitation is not None and inputs.teacher_vectors is not None:
             imitated = self.model.imitation_losses(output.imitation.float(), inputs.teacher_vectors)
             losses["distillation"] = imitated @ weights

@@ -12,6 +12,7 @@ from dytag_dist.graph.batches import as_tensor
 from dytag_dist.sizing.hardware import CUDA_CONTEXT_BYTES, Machine
 from dytag_dist.sizing.peak import private_bytes
 from dytag_dist.sizing.probe import Probe
+from dytag_dist.tasks.ranking import ranks_by_default
 from dytag_dist.training.workspace import Workspace
 
 _FREE_SHARE = 0.2  # leaves room for the allocator's slack, and for the batches that are prepared ahead
@@ -21,6 +22,7 @@ _MOST_PAIRS = {
     "cuda": 1 << 20,
 }  # a CPU is no faster on more; a GPU's indices are made on the host
 _PROBED_PAIRS = 2048
+SPREAD_PAIRS = 1 << 18  # some 100 MB, for a model whose candidates cost little
 
 
 def events_at_once(workspace: Workspace) -> int:
@@ -35,6 +37,8 @@ def events_at_once(workspace: Workspace) -> int:
 def pairs_at_once(workspace: Workspace, catalogue: Tensor) -> int:
     """That one worker ranks: at least its share of a batch, for which room is kept. A collective."""
     least = max(2, 2 * workspace.config.eval.batch_size // workspace.group.size)
+    if ranks_by_default(workspace.config) and _may_grow(workspace):
+        return SPREAD_PAIRS
     if least >= _MOST_PAIRS[workspace.group.device.type] or not _may_grow(workspace):
         return least
     width = min(len(catalogue), 64)

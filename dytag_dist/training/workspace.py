@@ -9,6 +9,7 @@ from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.loading import OpenData, load_graph, open_data
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import RunError
+from dytag_dist.graph.queries import Candidates
 from dytag_dist.graph.stream import Stream
 from dytag_dist.runs.checkpoints import Checkpoint
 from dytag_dist.sizing.estimate import estimate
@@ -27,7 +28,7 @@ from dytag_dist.store.memory import NodeMemory
 from dytag_dist.store.state import Intake, StateHomes, StateTables
 from dytag_dist.store.view import InputTables
 from dytag_dist.tasks.problem import Problem
-from dytag_dist.training.loader import BatchLoader, PerEvent
+from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.planners import Planners
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ class Workspace(Problem):
         intake = Intake(self.stream.index, start, train_index, self.splits.periods["train"].stop)
         return NodeMemory(layout, tables, intake, self.stream, self.tables.events)
 
-    def loader(self, candidates: PerEvent | None, **changes: Any) -> BatchLoader:
+    def loader(self, candidates: Candidates | None, **changes: Any) -> BatchLoader:
         """Over the whole stream and all workers, as in evaluation, but for `changes`."""
         usual = BatchLoader(self.config, self.model, self.tables, self.stream, self.group, candidates)
         return replace(usual, targets=self.task.targets, planners=self.planners, **changes)
