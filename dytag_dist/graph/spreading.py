@@ -3,6 +3,8 @@
 A walk goes from the asker to its last partners, to their last partners (its peers), and to what each peer
 took just before and after. In a bipartite graph that is co-visitation. Counts and ages enter as logarithms,
 and an event that never was as 0. No number depends on how nodes are numbered, or on the other candidates.
+
+A gap is an age by the clock. A lag is one in events of the stream, which tells a quiet node from a quiet hour.
 """
 
 from typing import NamedTuple
@@ -12,36 +14,44 @@ import numpy as np
 from dytag_dist.graph.adjacency import Adjacency, places_before
 from dytag_dist.graph.compiled import compiled, inlined
 
-_RANKS = (1, 2, 4, 8, 16, 48, 160)  # the latest but so many events of a node, whose ages tell how busy it is
+_LAG_RANKS = (1, 2, 4, 8, 16, 48, 160)  # the latest but so many of a node's events
+_GAP_RANKS = (1, 2, 4, 16)
+_DIRECTIONS = 6  # of a node's last events
 _REMEMBERED = 2048  # of the asker's own events, so that a hub costs no more than that
 _PLACES = 8  # of a peer's events, to either side of the one that it shares
+_BIRTHS = 5  # of the asker's last partners
 _SMALLEST_TABLE = 4096
 
-# A candidate's numbers tell of its own activity, and then of these.
-HISTORY, SHARED, WALKS, WIDTH = 14, 26, 30, 42
-PARTS = {"history": slice(HISTORY, SHARED), "shared": slice(SHARED, WALKS), "walks": slice(WALKS, WIDTH)}
-# Roughly what the numbers are for a candidate in training. A network learns faster from centred ones.
-USUAL = (
-    1,
-    1.5,
-    2,
-    0.3,
-    1.5,
-    2.3,
-    2,
-    1.7,
-    1.3,
-    1,
-    0.5,
-    0.2,
-    1.7,
-    1.7,
-    *[0] * (WALKS - HISTORY),
-    *[0.4] * (WIDTH - WALKS),
+# Where each number lies. Askers and candidates begin alike, with their own activity.
+_COUNT, _FIRST_LAG, _SENT_LAST, _SENT_LATELY, _LAGS = range(5)
+_GAPS = _LAGS + len(_LAG_RANKS)
+_OWN = _GAPS + len(_GAP_RANKS)
+_LAST_PARTNER_COUNT, _PARTNER_COUNTS, _PARTNER_LAGS, _REPETITION, ASKER_WIDTH = range(_OWN, _OWN + 5)
+_BORN_NEAR_LAST, _BORN_NEAR_ALL, _IS_ASKER, _MET = range(_OWN, _OWN + 4)
+_MET, _MET_SENDING, _MET_LATELY, _MET_LESS_LATELY, _MET_LAG = range(_MET, _MET + 5)
+_MET_FIRST_LAG, _ASKER_SINCE, _CANDIDATE_SINCE, _SENT_GAP, _RECEIVED_GAP, _MET_GAPS = range(
+    _MET_LAG + 1, _MET_LAG + 7
 )
-ASKER_WIDTH = 16
-_SUMS = WIDTH - WALKS
-_ONE = np.float32(1)
+_SHARED = _MET_GAPS + 3
+_WALKS = _SHARED + 4
+WIDTH = _WALKS + 12
+PARTS = {"history": slice(_MET, _SHARED), "shared": slice(_SHARED, _WALKS), "walks": slice(_WALKS, WIDTH)}
+
+# Roughly what the numbers are for a candidate in training. A network learns faster from centred ones.
+USUAL = np.zeros(WIDTH, np.float32)
+USUAL[:_IS_ASKER] = 1, 1.5, 0.3, 0.3, 2.3, 2, 1.7, 1.3, 1, 0.5, 0.2, 2, 1.7, 1.5, 1, 1.7, 1.7
+USUAL[_WALKS:] = 0.4
+
+# How each sum of walks weighs a peer's event by its offset from the shared one. `_walks` has the other factors.
+_OFFSETS = np.arange(-_PLACES, _PLACES + 1)
+_FLAT = 1.0 * (_OFFSETS != 0)
+_NEAR = _FLAT * 0.7 ** (abs(_OFFSETS) - 1.0)
+_AFTER, _BEFORE = _NEAR * (_OFFSETS > 0), _NEAR * (_OFFSETS < 0)
+_BY_OFFSET = np.stack(
+    [_AFTER, _BEFORE, _AFTER, _NEAR, _FLAT, _FLAT, _NEAR, _NEAR, _FLAT, _NEAR, _NEAR, _NEAR],
+    1,
+    dtype=np.float32,
+)
 
 
 class Events(NamedTuple):
@@ -51,57 +61,21 @@ class Events(NamedTuple):
 
 
 class Reach(NamedTuple):
-    partners: int  # of the asker's last events, from which walks start
+    partners: int  # of the asker's last distinct ones, from which walks start
     peers: int  # of each partner's last events, which they follow
 
 
-def _by_place() -> np.ndarray:
-    """[2 * _PLACES + 1, _SUMS]: how each sum weighs a step by its offset from the shared event."""
-    offset = np.arange(-_PLACES, _PLACES + 1)
-    near, flat, after = 0.7 ** (abs(offset) - 1.0), np.ones(len(offset)), offset > 0
-    columns = [
-        near * after,
-        near * ~after,
-        near * after,
-        near,
-        flat,
-        flat,
-        near,
-        near,
-        flat,
-        near,
-        near,
-        near,
-    ]
-    return (np.stack(columns, axis=1) * (offset != 0)[:, None]).astype(np.float32)
+class _Row(NamedTuple):
+    """One asker and its candidates."""
 
-
-_BY_PLACE = _by_place()
-
-
-@inlined
-def _log(value: float) -> np.floating:
-    """Within 0.09 of log2(1 + value), from the bits of its float."""
-    return (np.float32(value + 1).view(np.int32) - 0x3F800000) * np.float32(2**-23)
-
-
-@inlined
-def _size(value: float) -> np.floating:
-    return _log(value) * np.float32(1 / 4)
-
-
-@inlined
-def _nearness(distance: float) -> np.floating:
-    return np.float32(4.5) - _log(distance) * np.float32(1 / 5)
-
-
-@inlined
-def _column(table: np.ndarray, candidates: np.ndarray, node: int) -> tuple[int, int]:
-    """The first candidate that is this node, or -1; and its slot in the hash table."""
-    slot = node & (len(table) - 1)
-    while table[slot] >= 0 and candidates[table[slot]] != node:
-        slot = (slot + 1) & (len(table) - 1)
-    return table[slot], slot
+    asker: int
+    start: int  # the places of its earlier events
+    end: int
+    now: float
+    cut: int
+    candidates: np.ndarray
+    table: np.ndarray  # a hash table from a node to the first column that holds it
+    found: np.ndarray  # [candidates, WIDTH]
 
 
 @compiled
@@ -121,30 +95,34 @@ def spread(
     while size < 4 * candidates.shape[1]:
         size *= 2
     table, slots = np.full(size, -1, np.int32), np.empty(candidates.shape[1], np.int64)
-    for row, asker in enumerate(askers):
-        nodes, found, now, cut = candidates[row], of_candidates[row], times[row], cuts[row]
+    for number, asker in enumerate(askers):
+        nodes, found, now, cut = candidates[number], of_candidates[number], times[number], cuts[number]
         for column, node in enumerate(nodes):
-            first, slots[column] = _column(table, nodes, node)
-            table[slots[column]] = column if first < 0 else first
+            slots[column] = slot = _slot(table, nodes, node)
+            table[slot] = column if table[slot] < 0 else table[slot]
         start, end = places_before(graph, asker, cut)
-        _activity(graph, stream, asker, start, end, now, cut, of_askers[row])
-        _history(graph, stream, asker, start, end, now, cut, table, nodes, found)
-        born = _walks(graph, reach, asker, start, end, cut, table, nodes, found, of_askers[row])
+        row = _Row(asker, start, end, now, cut, nodes, table, found)
+        _activity(graph, stream, asker, start, end, now, cut, of_askers[number])
+        _history(graph, stream, row)
+        births = _walks(graph, reach, row, of_askers[number])
         for column, node in enumerate(nodes):
             numbers = found[column]
             if table[slots[column]] != column:
                 numbers[:] = found[table[slots[column]]]
                 continue
-            its_start, its_end = places_before(graph, node, cut)
-            _activity(graph, stream, node, its_start, its_end, now, cut, numbers)
-            if its_end > its_start and end > start:  # nodes that arose together tend to be visited together
-                numbers[12] = _nearness(abs(graph.events[its_start] - born[0]))
-                numbers[13] = _nearness(np.abs(graph.events[its_start] - born).mean())
-            for place in range(HISTORY, HISTORY + 4):
+            start, end = places_before(graph, node, cut)
+            _activity(graph, stream, node, start, end, now, cut, numbers)
+            if end > start and len(births):  # nodes that arose together tend to be visited together
+                apart = 0
+                for birth in births:
+                    apart += abs(graph.events[start] - birth)
+                numbers[_BORN_NEAR_LAST] = _nearness(abs(graph.events[start] - births[0]))
+                numbers[_BORN_NEAR_ALL] = _nearness(apart / len(births))
+            numbers[_IS_ASKER] = 2 * (node == asker)
+            for place in range(_MET, _MET_LAG):
                 numbers[place] = _size(4 * numbers[place])
-            for place in range(SHARED, WIDTH):
+            for place in range(_SHARED, WIDTH):
                 numbers[place] = _size(64 * numbers[place])
-            numbers[HISTORY + 10] += node == asker
         table[slots] = -1
 
 
@@ -159,128 +137,137 @@ def _activity(
     cut: int,
     numbers: np.ndarray,
 ) -> None:
-    """Ages in events of the stream tell a quiet node from a quiet hour."""
     if end == start:
         return
-    first, last = graph.events[start], graph.events[end - 1]
-    numbers[0], numbers[1] = _size(end - start), _nearness(cut - first)
-    numbers[2] = _nearness((now - stream.time[last]) / stream.unit)
-    numbers[3] = stream.src[last] == node
-    numbers[4] = _nearness((now - stream.time[graph.events[max(start, end - 4)]]) / stream.unit)
-    for place in range(len(_RANKS)):
-        if end - _RANKS[place] >= start:
-            numbers[5 + place] = _nearness(cut - graph.events[end - _RANKS[place]])
+    numbers[_COUNT], numbers[_FIRST_LAG] = _size(end - start), _nearness(cut - graph.events[start])
+    numbers[_SENT_LAST] = stream.src[graph.events[end - 1]] == node
+    for place in range(max(start, end - _DIRECTIONS), end):
+        numbers[_SENT_LATELY] += (stream.src[graph.events[place]] == node) / min(end - start, _DIRECTIONS)
+    for number in range(len(_LAG_RANKS)):
+        if end - _LAG_RANKS[number] >= start:
+            numbers[_LAGS + number] = _nearness(cut - graph.events[end - _LAG_RANKS[number]])
+    for number in range(len(_GAP_RANKS)):
+        if end - _GAP_RANKS[number] >= start:
+            numbers[_GAPS + number] = _gap(stream, now, graph.events[end - _GAP_RANKS[number]])
 
 
 @compiled
-def _history(
-    graph: Adjacency,
-    stream: Events,
-    asker: int,
-    start: int,
-    end: int,
-    now: float,
-    cut: int,
-    table: np.ndarray,
-    candidates: np.ndarray,
-    found: np.ndarray,
-) -> None:
+def _history(graph: Adjacency, stream: Events, row: _Row) -> None:
     """The events between the asker and each candidate: how many, and when the last ones were."""
+    asker, start, end, now, cut, candidates, table, found = row
     for since in range(min(end - start, _REMEMBERED)):
         place = end - 1 - since
-        column, _ = _column(table, candidates, graph.others[place])
+        column = table[_slot(table, candidates, graph.others[place])]
         if column < 0:
             continue
-        numbers, event = found[column, HISTORY:], graph.events[place]
-        is_sent, earlier = stream.src[event] == asker, numbers[0]
-        age = _nearness((now - stream.time[event]) / stream.unit)
-        numbers[0] += 1
-        numbers[1] += is_sent
-        numbers[2] += 8 / (8 + since) ** 2 * 8
-        numbers[3] += 64 / (64 + since) ** 2 * 64
-        if earlier == 0:
-            numbers[4], numbers[5], numbers[6] = age, _nearness(cut - event), _nearness(since * since)
-            numbers[10] = 2 * is_sent - 1
+        numbers, event = found[column], graph.events[place]
+        is_sent, later = stream.src[event] == asker, int(numbers[_MET])
+        if later == 0:
             its_end = places_before(graph, candidates[column], cut)[1]
-            numbers[11] = _nearness((its_end - 1 - graph.twins[place]) ** 2)
-        elif earlier == 1:
-            numbers[7] = age
-        elif earlier == 4:
-            numbers[8] = age
-        numbers[9] = _nearness(cut - event)
+            numbers[_MET_LAG], numbers[_ASKER_SINCE] = _nearness(cut - event), _nearness(since**2)
+            numbers[_CANDIDATE_SINCE] = _nearness((its_end - 1 - graph.twins[place]) ** 2)
+        if later <= 1 or later == 4:
+            numbers[_MET_GAPS + min(later, 2)] = _gap(stream, now, event)
+        if numbers[_MET_SENDING] == (0 if is_sent else later):  # the latest in its direction
+            numbers[_SENT_GAP if is_sent else _RECEIVED_GAP] = _gap(stream, now, event)
+        numbers[_MET] += 1
+        numbers[_MET_SENDING] += is_sent
+        numbers[_MET_LATELY] += (8 / (8 + since)) ** 2
+        numbers[_MET_LESS_LATELY] += (64 / (64 + since)) ** 2
+        numbers[_MET_FIRST_LAG] = _nearness(cut - event)
 
 
 @compiled
-def _walks(
-    graph: Adjacency,
-    reach: Reach,
-    asker: int,
-    start: int,
-    end: int,
-    cut: int,
-    table: np.ndarray,
-    candidates: np.ndarray,
-    found: np.ndarray,
-    of_asker: np.ndarray,
-) -> np.ndarray:
-    """Adds up the walks of two and of three steps. Returns the first events of the last few partners."""
-    starts, events, others, twins = graph
-    partners, weights = np.empty(reach.partners, np.int64), np.empty(_SUMS, np.float32)
-    born, spans, count = np.empty(5, np.int64), np.empty((reach.peers, 4), np.int64), 0
-    for since in range(min(end - start, 4 * reach.partners)):
-        partner, met = others[end - 1 - since], events[end - 1 - since]
+def _walks(graph: Adjacency, reach: Reach, row: _Row, of_asker: np.ndarray) -> np.ndarray:
+    """Adds up the walks from each of the asker's partners, and returns the first events of the last few."""
+    partners, births, count = np.empty(reach.partners, np.int64), np.empty(_BIRTHS, np.int64), 0
+    for since in range(min(row.end - row.start, 4 * reach.partners)):
+        partner, met = graph.others[row.end - 1 - since], graph.events[row.end - 1 - since]
         if count == reach.partners or partner in partners[:count]:
             continue
-        first, last = places_before(graph, partner, cut)
-        if count < len(born):
-            born[count] = events[first]
-        of_asker[12] += _size(last - first) * (count == 0)
-        of_asker[13] += _size(last - first)
-        of_asker[14] += _nearness(cut - events[first])
-        of_asker[15] = _size(since)
-        peers, steep, gentle = (
-            min(reach.peers, last - first),
-            np.float32(0.5) ** count,
-            np.float32(0.88) ** count,
-        )
+        start, end = places_before(graph, partner, row.cut)
+        _walk_from(graph, row, max(start, end - reach.peers), end, count, met)
+        if count < _BIRTHS:
+            births[count] = graph.events[start]
+        of_asker[_LAST_PARTNER_COUNT] += _size(end - start) * (count == 0)
+        of_asker[_PARTNER_COUNTS] += _size(end - start)
+        of_asker[_PARTNER_LAGS] += _nearness(row.cut - graph.events[start])
+        of_asker[_REPETITION] = _size(since)
         partners[count], count = partner, count + 1
-        rarity = _ONE / np.sqrt(np.float32(peers))
-        for age in range(peers):  # without branches, so that these reads overlap; the last two warm the cache
-            peer, middle = others[last - 1 - age], twins[last - 1 - age]
-            low, high = max(starts[peer], middle - _PLACES), min(starts[peer + 1], middle + _PLACES + 1)
-            spans[age, 0], spans[age, 1], spans[age, 2], spans[age, 3] = (
-                low,
-                high,
-                others[low],
-                others[high - 1],
-            )
-        for age in range(peers):
-            place = last - 1 - age
-            peer, shared, middle = others[place], events[place], twins[place]
-            if peer == asker:
+    of_asker[_PARTNER_COUNTS : _PARTNER_LAGS + 1] /= max(1, count)
+    return births[: min(count, _BIRTHS)]
+
+
+@compiled
+def _walk_from(graph: Adjacency, row: _Row, first: int, end: int, recency: int, met: int) -> None:
+    """Over those places of the asker's partner of that recency, which it last met at that event."""
+    starts, events, others, twins = graph
+    asker, _, _, _, cut, candidates, table, found = row
+    steep, gentle, rarity = 0.5**recency, 0.88**recency, (end - first) ** -0.5
+    weights, spans = np.empty(WIDTH - _WALKS, np.float32), np.empty((end - first, 4), np.int64)
+    for age in range(
+        end - first
+    ):  # without branches, so that these reads overlap; the last two warm the cache
+        peer, middle = others[end - 1 - age], twins[end - 1 - age]
+        low, high = max(starts[peer], middle - _PLACES), min(starts[peer + 1], middle + _PLACES + 1)
+        spans[age, 0], spans[age, 1], spans[age, 2], spans[age, 3] = low, high, others[low], others[high - 1]
+    for age in range(end - first):
+        peer, shared, middle, fresh = (
+            others[end - 1 - age],
+            events[end - 1 - age],
+            twins[end - 1 - age],
+            4 / (4 + age),
+        )
+        if peer == asker:
+            continue
+        column = table[_slot(table, candidates, peer)]
+        if column >= 0:
+            found[column, _SHARED] += rarity**2
+            found[column, _SHARED + 1] += steep * fresh
+            found[column, _SHARED + 2] += gentle * 2000 / (2000 + cut - shared)
+            found[column, _SHARED + 3] += gentle * 30 / (30 + abs(shared - met))
+        for step in range(spans[age, 0], spans[age, 1]):
+            column = table[_slot(table, candidates, others[step])]
+            if column < 0 or events[step] >= cut:
                 continue
-            fresh, lately = np.float32(4 / (4 + age)), np.float32(2000 / (2000 + cut - shared))
-            column, _ = _column(table, candidates, peer)
-            if column >= 0:
-                sums = found[column, SHARED:]
-                sums[0] += rarity * rarity
-                sums[1] += steep * fresh
-                sums[2] += gentle * lately
-                sums[3] += gentle * 30 / (30 + abs(shared - met))
-            for step in range(spans[age, 0], spans[age, 1]):
-                column, _ = _column(table, candidates, others[step])
-                if column < 0 or events[step] >= cut:
-                    continue
-                together = np.float32(20 / (20 + abs(events[step] - shared)))
-                recent = np.float32(3000 / (3000 + cut - events[step]))
-                weights[0] = weights[1] = steep * rarity
-                weights[2] = weights[3] = weights[4] = gentle * rarity
-                weights[5], weights[6] = rarity * rarity, steep * fresh
-                weights[7], weights[8] = steep * rarity * together, gentle * rarity * together
-                weights[9], weights[10] = gentle * recent, rarity * rarity * gentle
-                weights[11] = gentle * rarity * fresh * together
-                sums, by_place = found[column, WALKS:], _BY_PLACE[step - middle + _PLACES]
-                for number in range(_SUMS):
-                    sums[number] += weights[number] * by_place[number]
-    of_asker[13:15] /= max(1, count)
-    return born[: min(count, len(born))]
+            together = 20 / (20 + abs(events[step] - shared))  # as at one sitting
+            weights[0] = weights[1] = steep * rarity
+            weights[2] = weights[3] = weights[4] = gentle * rarity
+            weights[5], weights[6] = rarity**2, steep * fresh
+            weights[7], weights[8] = steep * rarity * together, gentle * rarity * together
+            weights[9], weights[10] = gentle * 3000 / (3000 + cut - events[step]), gentle * rarity**2
+            weights[11] = gentle * rarity * fresh * together
+            for number in range(WIDTH - _WALKS):
+                found[column, _WALKS + number] += (
+                    weights[number] * _BY_OFFSET[step - middle + _PLACES, number]
+                )
+
+
+@inlined
+def _slot(table: np.ndarray, candidates: np.ndarray, node: int) -> int:
+    """Of the hash table: the node's own, or the empty one that it would take."""
+    slot = node & (len(table) - 1)
+    while table[slot] >= 0 and candidates[table[slot]] != node:
+        slot = (slot + 1) & (len(table) - 1)
+    return slot
+
+
+@inlined
+def _log(value: float) -> np.floating:
+    """Within 0.09 of log2(1 + value), from the bits of its float."""
+    return np.float32(np.float32(value + 1).view(np.int32) - 0x3F800000) * np.float32(2**-23)
+
+
+@inlined
+def _size(value: float) -> np.floating:
+    return _log(value) * np.float32(1 / 4)
+
+
+@inlined
+def _nearness(distance: float) -> np.floating:
+    return np.float32(4.5) - _log(distance) * np.float32(1 / 5)
+
+
+@inlined
+def _gap(stream: Events, now: float, event: int) -> np.floating:
+    return _nearness(8 * (now - stream.time[event]) / stream.unit)

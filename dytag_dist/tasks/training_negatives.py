@@ -27,7 +27,7 @@ MIXTURES = {
     "popular": Mixture(walks=0.0, popular=0.5, partners=0.0),
     "partners": Mixture(walks=0.0, popular=0.0, partners=0.5),
 }
-_SOFTMAX_COUNT = 32
+_SOFTMAX_COUNT, _BINARY_WEIGHT, _MOST_WEIGHT = 32, 3, 8
 _DIRECTION = -1  # a key that no draw has
 
 
@@ -48,11 +48,11 @@ class LinkObjective:
         """From [events, candidates] logits, which learn to be the log-odds against one uniform negative."""
         if self.loss == "binary":
             return (F.softplus(-logits[:, 0]) + F.softplus(logits[:, 1:]).mean(1)) / 2
-        corrected = logits if log_odds is None else logits - log_odds
-        # A softmax leaves each event's offset free. The second term fixes it, so that events compare.
-        against_all = corrected - np.log(self.count)
-        contrast = F.softplus(-against_all[:, 0]) + F.softplus(against_all[:, 1:]).sum(1)
-        return (corrected.logsumexp(1) - corrected[:, 0] + contrast) / 2
+        log_odds = torch.zeros_like(logits) if log_odds is None else log_odds
+        corrected, as_uniform = logits - log_odds, (-log_odds[:, 1:]).exp().clamp(max=_MOST_WEIGHT)
+        # A softmax leaves each event's offset free. The binary term fixes it, so that events compare.
+        binary = F.softplus(-logits[:, 0]) + (F.softplus(logits[:, 1:]) * as_uniform).mean(1)
+        return (corrected.logsumexp(1) - corrected[:, 0] + _BINARY_WEIGHT * binary) / 2
 
 
 class TrainingNegatives:
