@@ -7,6 +7,7 @@ from pydantic import ByteSize, ConfigDict, Field, NonNegativeInt, PositiveFloat,
 from dytag_dist.config.base import Section
 
 BASE_BATCH = 200  # the papers', and the one that each model's default rate suits
+SHORTEST_HALF_LIFE = 400  # steps of a halving rate, so that a small dataset has time to learn
 
 
 class ModelConfig(Section):
@@ -51,8 +52,8 @@ class TrainConfig(Section):
         None, description="The batch that `lr` suits; the rate grows with the square root of the ratio."
     )
     warmup_steps: NonNegativeInt = Field(0, description="Steps over which the rate rises from zero.")
-    schedule: Literal["constant", "linear", "cosine"] = Field(
-        "constant", description="How the rate then falls to zero by the last step allowed."
+    schedule: Literal["constant", "halving", "linear", "cosine"] = Field(
+        "constant", description="How the rate then falls; `halving` for the default model."
     )
     weight_decay: float = Field(0, ge=0, description="Decoupled weight decay, as in AdamW.")
     clip_norm: PositiveFloat | None = Field(None, description="Scale longer gradients down to this norm.")

@@ -4,7 +4,7 @@ A walk goes from the asker to its last partners, to their last partners (its pee
 took just before and after. In a bipartite graph that is co-visitation. Counts and ages enter as logarithms,
 and an event that never was as 0. No number depends on how nodes are numbered, or on the other candidates.
 
-A gap is an age by the clock. A lag is one in events of the stream, which tells a quiet node from a quiet hour.
+A gap is an age by the clock. A lag counts events of the stream, and so tells a quiet node from a quiet hour.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from dytag_dist.graph.compiled import compiled, inlined
 _LAG_RANKS = (1, 2, 4, 8, 16, 48, 160)  # the latest but so many of a node's events
 _GAP_RANKS = (1, 2, 4, 16)
 _DIRECTIONS = 6  # of a node's last events
-_REMEMBERED = 2048  # of the asker's own events, so that a hub costs no more than that
+_REMEMBERED = 16_384  # of the asker's own events, so that a hub costs no more than that
 _PLACES = 8  # of a peer's events, to either side of the one that it shares
 _BIRTHS = 5  # of the asker's last partners
 _SMALLEST_TABLE = 4096
@@ -42,7 +42,7 @@ USUAL = np.zeros(WIDTH, np.float32)
 USUAL[:_IS_ASKER] = 1, 1.5, 0.3, 0.3, 2.3, 2, 1.7, 1.3, 1, 0.5, 0.2, 2, 1.7, 1.5, 1, 1.7, 1.7
 USUAL[_WALKS:] = 0.4
 
-# How each sum of walks weighs a peer's event by its offset from the shared one. `_walks` has the other factors.
+# How each sum of walks weighs a peer's event by its offset from the shared one; see also `_walk_from`.
 _OFFSETS = np.arange(-_PLACES, _PLACES + 1)
 _FLAT = 1.0 * (_OFFSETS != 0)
 _NEAR = _FLAT * 0.7 ** (abs(_OFFSETS) - 1.0)

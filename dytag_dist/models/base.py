@@ -125,6 +125,10 @@ class Model(nn.Module):
         return issubclass(cls, NodeModel)
 
     @classmethod
+    def usual_rate(cls, settings: Any) -> float:
+        return cls.learning_rate
+
+    @classmethod
     def ranks(cls, settings: Any) -> bool:
         """True if a further candidate costs it little. By default it then trains for ranking, and ranks."""
         return False

@@ -27,6 +27,7 @@ from dytag_dist.models.pair.spread import SpreadPlan, SpreadScorer
 from dytag_dist.store.view import GraphView
 
 _PARTNER_DIM, _PARTNER_HEADS = 32, 4
+_SPREAD_RATE = 1e-2  # which then halves every epoch
 _RAMPS, _RAMP_LENGTH = 6, 2.5
 _PAIRWISE_KEYS = {*MoMentSettings.model_fields, "modalities", "partner_attention"} - {
     "dim",
@@ -158,6 +159,10 @@ class MoMentPair(JointModel):
     @classmethod
     def ranks(cls, settings: MoMentPairSettings) -> bool:
         return settings.evidence == "spread"
+
+    @classmethod
+    def usual_rate(cls, settings: MoMentPairSettings) -> float:
+        return _SPREAD_RATE if cls.ranks(settings) else cls.learning_rate
 
     @classmethod
     def can_pad(cls, settings: MoMentPairSettings) -> bool:

@@ -1,12 +1,14 @@
 """Filling in a config's defaults, given its dataset and the run that it would continue."""
 
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dytag_dist.config import Config, with_changes
 from dytag_dist.config.base import dotted
+from dytag_dist.config.training import SHORTEST_HALF_LIFE
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.data.inputs import SCALER_SHARE, scaler_rows
 from dytag_dist.data.loading import OpenData, open_data
@@ -25,6 +27,7 @@ from dytag_dist.tasks.slices import SLICES
 
 logger = logging.getLogger(__name__)
 
+_HALVINGS = 4
 _EVALUATE_KEYS = (*PLACE_KEYS, "eval.*")
 
 
@@ -71,13 +74,15 @@ def resolve(config: Config) -> ResolvedRun:
             "data": data.config.model_dump(),
             "split.withheld_nodes": config.rules.withheld_nodes if withheld is None else withheld,
             **default_batch(config, data.dataset.manifest.events),
-            "train.lr": config.train.lr or task.learning_rate or model.learning_rate,
+            "train.lr": config.train.lr or task.learning_rate or model.usual_rate(settings),
             "train.shuffle": model.shuffles if shuffle is None else shuffle,
             "train.precision": config.train.precision or model.precision,
             "eval.metric": _metric(config),
             "run.dir": folder.location.url,
         },
     )
+    if ranks_by_default(config):
+        config = with_changes(config, _ranking_schedule(config, data.dataset.manifest.events))
     task.check(config, data.dataset.manifest)
     _check_feature_scaling(config, data.dataset)
     return ResolvedRun(config, data, folder, stored)
@@ -127,6 +132,20 @@ def full_metric(key: str, metric: str | None, task: str) -> str:
             f"alone or after a slice ({', '.join(SLICES)}) and a dot"
         )
     return f"{part or SLICES[0]}.{measure}"
+
+
+def _ranking_schedule(config: Config, events: int) -> dict[str, Any]:
+    """A halving rate, and by default no more epochs than it has any effect in."""
+    train, steps = config.train, events * config.split.train / config.train.batch_size
+    if "schedule" in train.model_fields_set:
+        return {}
+    epochs = min(train.epochs, math.ceil(_HALVINGS * max(1, SHORTEST_HALF_LIFE / steps)))
+    return {
+        "train": {
+            "schedule": "halving",
+            "epochs": train.epochs if "epochs" in train.model_fields_set else epochs,
+        }
+    }
 
 
 def _default_folder(config: Config) -> str:

@@ -59,7 +59,10 @@ class StoredRun:
         if changed := differences(old, new, _RESUME_KEYS):
             raise self._refusal(f"holds a run with other settings ({', '.join(changed)})")
         then, now = self.config.train, config.train
-        if then.schedule != "constant" and (then.epochs, then.max_steps) != (now.epochs, now.max_steps):
+        if then.schedule in ("linear", "cosine") and (then.epochs, then.max_steps) != (
+            now.epochs,
+            now.max_steps,
+        ):
             raise self._refusal(
                 f"has set its {then.schedule} decay by train.epochs={then.epochs} and "
                 f"train.max_steps={then.max_steps}",

@@ -3,7 +3,6 @@
 One end asks and the other is ranked. A node's partners are the other ends of its events, in either direction.
 """
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
+from dytag_dist.graph.adjacency import Adjacency
 from dytag_dist.graph.compiled import compiled
 from dytag_dist.graph.stream import Stream
 
@@ -31,15 +31,6 @@ _SIEVE = 1 << 12
 _ABOVE_ANY_LOG_COUNT = 50
 
 
-class _Lists(NamedTuple):
-    """Each node's events, in the places that the temporal index gives them."""
-
-    keys: np.ndarray
-    starts: np.ndarray  # [nodes] the place of its first
-    others: np.ndarray  # [places] the event's other end
-    twins: np.ndarray  # [places] the event's place among that end's
-
-
 class _Counts(NamedTuple):
     """As of some time. A timestamp's events share one clock, the number of its first."""
 
@@ -54,19 +45,10 @@ class SimpleRules:
 
     def __init__(self, graph: GraphArrays, stream: Stream, cache: MachineCache, ranked: Tensor) -> None:
         """`ranked` is each event's node at the end that is ranked."""
-        self._stream, self._ranked, keys = stream, ranked.numpy(), stream.index.keys.numpy()
-
-        def build(folder: Path) -> None:
-            starts = keys.searchsorted(np.arange(graph.nodes) * stream.index.stride)
-            others, twins = np.empty((2, len(keys)), np.int32 if len(keys) < 2**31 else np.int64)
-            _join_ends(graph.src, graph.dst, starts.copy(), others, twins)
-            for name, array in (("starts", starts), ("others", others), ("twins", twins)):
-                np.save(folder / f"{name}.npy", array)
-
-        stored = cache.arrays({"kind": "simple rules", "graph": graph.fingerprint}, build)
-        self._events, self._lists = (graph.src, graph.dst, graph.time), _Lists(keys, **stored)
+        self._stream, self._ranked = stream, ranked.numpy()
+        self._events, self._lists = (graph.src, graph.dst, graph.time), stream.adjacency
         faded, last = np.full(graph.nodes, -np.inf), np.full(graph.nodes, -1)
-        self._counts = _Counts(np.array(stored["starts"]), faded, last, np.zeros(1, np.int64))
+        self._counts = _Counts(np.array(self._lists.starts), faded, last, np.zeros(1, np.int64))
         self._columns = np.full(graph.nodes, -1, np.int32)
 
     def scores(self, askers: Tensor, times: Tensor, candidates: Tensor) -> Tensor:
@@ -81,23 +63,12 @@ class SimpleRules:
 
 
 @compiled
-def _join_ends(
-    src: np.ndarray, dst: np.ndarray, ends: np.ndarray, others: np.ndarray, twins: np.ndarray
-) -> None:
-    for event in range(len(src)):
-        one, other = src[event], dst[event]
-        here, there = ends[one], ends[other]
-        others[here], others[there], twins[here], twins[there] = other, one, there, here
-        ends[one], ends[other] = here + 1, there + 1
-
-
-@compiled
 def _score(
     src: np.ndarray,
     dst: np.ndarray,
     time: np.ndarray,
     ranked: np.ndarray,
-    lists: _Lists,
+    lists: Adjacency,
     counts: _Counts,
     columns: np.ndarray,
     askers: np.ndarray,
@@ -130,7 +101,7 @@ def _score(
             # Whole numbers order the pairs that have met, and the fraction orders the rest.
             repeat = (counts.last[node] - cut) / stride if counts.last[node] >= 0 else -1.0
             if met[first] >= 0:
-                clock = np.searchsorted(time, time[lists.keys[met[first]] - asker * stride])
+                clock = np.searchsorted(time, time[lists.events[met[first]]])
                 repeat += stride + 1 + clock - cut
             covisits = log_count - _ABOVE_ANY_LOG_COUNT
             if walked[first] > 0:
@@ -161,7 +132,7 @@ def _count_until(
 
 @compiled
 def _walk(
-    asker: int, lists: _Lists, ends: np.ndarray, sieve: np.ndarray, columns: np.ndarray, walked: np.ndarray
+    asker: int, lists: Adjacency, ends: np.ndarray, sieve: np.ndarray, columns: np.ndarray, walked: np.ndarray
 ) -> None:
     """To the asker's last partners, to theirs (its peers), and to what those took around then."""
     starts, others, twins = lists.starts, lists.others, lists.twins

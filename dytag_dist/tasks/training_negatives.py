@@ -27,7 +27,7 @@ MIXTURES = {
     "popular": Mixture(walks=0.0, popular=0.5, partners=0.0),
     "partners": Mixture(walks=0.0, popular=0.0, partners=0.5),
 }
-_SOFTMAX_COUNT, _BINARY_WEIGHT, _MOST_WEIGHT = 32, 3, 8
+_SOFTMAX_COUNT, _BINARY_WEIGHT, _MOST_WEIGHT = 32, 2, 8
 _DIRECTION = -1  # a key that no draw has
 
 

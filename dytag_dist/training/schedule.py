@@ -2,7 +2,7 @@
 
 import math
 
-from dytag_dist.config.training import TrainConfig
+from dytag_dist.config.training import SHORTEST_HALF_LIFE, TrainConfig
 
 
 def peak_rate(train: TrainConfig) -> float:
@@ -12,10 +12,12 @@ def peak_rate(train: TrainConfig) -> float:
 
 
 def learning_rate(train: TrainConfig, step: int, epoch_steps: int) -> float:
-    """Steps count from 1. A decay starts from the peak, and would reach zero one step after the last."""
+    """Steps count from 1. A linear or cosine decay would reach zero one step after the last."""
     peak, peak_step = peak_rate(train), train.warmup_steps or 1
     if step <= peak_step:
         return peak * (step / peak_step)
+    if train.schedule == "halving":
+        return peak * 0.5 ** ((step - peak_step) / max(epoch_steps, SHORTEST_HALF_LIFE))
     last_step = min(train.epochs * epoch_steps, train.max_steps or math.inf)
     share = (step - peak_step) / (last_step + 1 - peak_step)
     decays = {"constant": 1, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}

@@ -84,8 +84,8 @@ def test_other_protocols_and_aggregations_agree(model, changes, gloo, small_data
 @pytest.mark.parametrize(
     ("model", "changes"),
     [
-        ("moment_pair", {"train.batch_size": 11, "model.dim": 128, "model.neighbors": 9}),  # unequal lengths
-        ("moment_pair", {"train.batch_size": 2}),
+        ("moment_pair", {"train.batch_size": 11, "model.evidence": "pairwise", "model.neighbors": 9}),
+        ("moment_pair", {"train.batch_size": 2, "model.evidence": "pairwise"}),
         ("moment", {"train.batch_size": 11}),
     ],
 )

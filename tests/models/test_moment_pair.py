@@ -19,8 +19,11 @@ PARTNERS, NONE = 3, -1
 SWITCHES = ["modalities", "history", "shared", "walks", "likeness", "partner_attention"]
 
 
-def config_of(dataset, run, changes=None):
-    return tiny_config(dataset, run, "moment_pair", changes)
+every_evidence = pytest.mark.parametrize("evidence", ["spread", "pairwise"])
+
+
+def config_of(dataset, run, changes=None, evidence="pairwise"):
+    return tiny_config(dataset, run, "moment_pair", {"model.evidence": evidence, **(changes or {})})
 
 
 class Scan:
@@ -152,13 +155,17 @@ def test_the_evidence_matches_a_scan(seed, tmp_path):
             np.testing.assert_allclose(real.flatten(), np.ravel(expected), rtol=1e-5)
 
 
-def test_scores_ignore_how_nodes_are_numbered(tmp_path):
+@every_evidence
+def test_scores_ignore_how_nodes_are_numbered(evidence, tmp_path):
     """An import numbers nodes as they first occur, so a number would tell when a new one is due."""
     src, dst, time = random_events()
     numbers = np.random.default_rng(0).permutation(30)
     plain = write_stream(tmp_path / "a", src, dst, time, nodes=30, node_width=0)
     renumbered = write_stream(tmp_path / "b", numbers[src], numbers[dst], time, nodes=30, node_width=0)
-    scores = [true_pair_scores(open_workspace(config_of(each, tmp_path))) for each in (plain, renumbered)]
+    scores = [
+        true_pair_scores(open_workspace(config_of(each, tmp_path, evidence=evidence)))
+        for each in (plain, renumbered)
+    ]
     torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
 
 
@@ -170,9 +177,10 @@ def test_scores_ignore_how_nodes_are_numbered(tmp_path):
     ],
 )
 @pytest.mark.parametrize("batch", [0, 8], ids=["no history", "history"])
-def test_every_parameter_learns_in_bf16(off, widths, batch, tmp_path):
+@every_evidence
+def test_every_parameter_learns_in_bf16(evidence, off, widths, batch, tmp_path):
     dataset = write_stream(tmp_path / "data", *random_events(), node_width=widths[0], event_width=widths[1])
-    workspace = open_workspace(config_of(dataset, tmp_path, {f"model.{off}": False} if off else {}))
+    workspace = open_workspace(config_of(dataset, tmp_path, {f"model.{off}": False} if off else {}, evidence))
     task, model = workspace.task, workspace.model
     loader = workspace.loader(lambda events: task.training_candidates(events, 0))
     inputs = inputs_for(loader, workspace.schedule(range(240), 16 if batch else 1)[batch])
@@ -182,28 +190,33 @@ def test_every_parameter_learns_in_bf16(off, widths, batch, tmp_path):
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
-def auc_on(dataset, run, changes=None):
+def auc_on(dataset, run, evidence, changes=None):
     settings = {"model.dim": 16, "train": {"batch_size": 100, "epochs": 4, "lr": 0.01}, **(changes or {})}
-    return train(config_of(dataset, run, settings))["test"]["transductive"]["auc"]
+    return train(config_of(dataset, run, settings, evidence))["test"]["transductive"]["auc"]
 
 
-def test_it_learns_who_repeats_whom(tmp_path):
+@every_evidence
+def test_it_learns_who_repeats_whom(evidence, tmp_path):
     """Each of 100 users keeps to one of 100 items, so that no node alone tells anything."""
     users = np.random.default_rng(0).integers(100, size=2000)
     dataset = write_stream(
         tmp_path / "data", users, 100 + users, np.arange(2000), node_width=0, event_width=0
     )
-    assert auc_on(dataset, tmp_path / "run") > 0.99
+    assert auc_on(dataset, tmp_path / "run", evidence) > 0.99
 
 
-def test_it_matches_new_nodes_by_their_vectors(tmp_path):
+@every_evidence
+def test_it_matches_new_nodes_by_their_vectors(evidence, tmp_path):
     """Every node has one event, and the two ends' vectors are alike."""
     random = np.random.default_rng(0)
     features = np.tile(random.normal(size=(2000, 32)), (2, 1)) + 0.5 * random.normal(size=(4000, 32))
     events = np.arange(2000)
     dataset = write_stream(tmp_path / "data", events, 2000 + events, events, node_features=features)
-    assert auc_on(dataset, tmp_path / "run") > 0.98
-    assert auc_on(dataset, tmp_path / "blind", {"model.likeness": False, "model.modalities": False}) < 0.98
+    assert auc_on(dataset, tmp_path / "run", evidence) > 0.98
+    assert (
+        auc_on(dataset, tmp_path / "blind", evidence, {"model.likeness": False, "model.modalities": False})
+        < 0.98
+    )
 
 
 def test_it_is_the_default():

@@ -13,7 +13,8 @@ from tests.support.runs import open_workspace, tiny_config
 
 SHAPE = ModelShape(6, 5, TimeScale(1.0, 100.0), 1, nodes=30)
 SWITCHED_OFF = [
-    ("moment_pair", {"modalities": False}),
+    ("moment_pair", {"evidence": "pairwise"}),
+    ("moment_pair", {"evidence": "pairwise", "modalities": False}),
     ("moment", {"temporal": False}),
     ("moment", {"temporal": False, "textual": False}),
     ("moment", {"textual": False, "align_instances": False}),
@@ -28,10 +29,12 @@ OTHER_VALUES = {
     "remembered": 0.1,
     "teacher": "other",
 }
-OTHER_VALUES |= {"heads": 1, "layers": 3, "walk_length": 2, "horizon": 2, "feature_neighbors": 2}
+OTHER_VALUES |= {"peers": 1, "heads": 1, "layers": 3, "walk_length": 2, "horizon": 2, "feature_neighbors": 2}
 
 
 def other_value(name, value):
+    if name == "evidence":
+        return "spread" if value == "pairwise" else "pairwise"
     return OTHER_VALUES.get(name, not value if isinstance(value, bool) else 2 * (value or 1))
 
 
@@ -67,7 +70,9 @@ def test_a_setting_makes_a_difference_unless_it_is_named_unread(model, changes, 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_default_search_varies_only_what_is_read(model):
-    assert not set(model_class(model).search_space) & set(model_class(model).Settings().unread())
+    kind = model_class(model)
+    forms = [{}, {"evidence": "pairwise"}] if model == "moment_pair" else [{}]
+    assert not set(kind.search_space).intersection(*(kind.Settings(**form).unread() for form in forms))
 
 
 @pytest.mark.parametrize("model", MODELS)

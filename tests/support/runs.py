@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dytag_dist.config import Config, with_changes
+from dytag_dist.config.base import dotted
 from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.errors import Preempted
@@ -23,7 +24,9 @@ _TINY |= {"distillation": 0.0}  # a teacher reads text, which most test datasets
 
 def tiny_config(dataset, run, model="moment", changes=None):
     """Resolved, in fp32, on the CPU and without dropout."""
-    keys = model_class(model).Settings.model_fields
+    given = dict(dotted(changes or {}))
+    spreads = model == "moment_pair" and given.get("model.evidence", "spread") == "spread"
+    keys = {"dim", "hidden", "partners"} if spreads else model_class(model).Settings.model_fields
     settings = {
         "data.path": str(dataset),
         "run.dir": str(run),
