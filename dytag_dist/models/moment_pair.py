@@ -45,7 +45,9 @@ class MoMentPairSettings(MoMentSettings):
     time_dim: PositiveInt = 32
     token_dim: PositiveInt = 32
     hidden: PositiveInt = 64
-    partners: PositiveInt = Field(16, description="Distinct latest neighbours of each end that are compared.")
+    partners: PositiveInt = Field(
+        16, description="Distinct latest neighbours from which walks start, or that are compared."
+    )
     modalities: bool = Field(True, description="Use MoMent's embeddings of the two ends.")
     history: bool = Field(True, description="Use the pair's own earlier events.")
     shared: bool = Field(True, description="Use the events between each end and the other's partners.")
@@ -113,7 +115,7 @@ class MoMentPair(JointModel):
         **MoMent.search_space,
         "model.partners": [8, 16, 24],
         "model.peers": [24, 48, 96],
-        "train.lr": {"low": 5e-4, "high": 5e-3, "log": True},
+        "train.lr": {"low": 1e-3, "high": 2e-2, "log": True},
     }
     knots: Tensor
 
