@@ -78,7 +78,7 @@ def closed_steps(trainer: Trainer) -> Steps:
         yield from our_steps(trainer)
 
 
-def variant(trainer: Trainer, changes: dict[str, str]) -> Steps:
+def variant(trainer: Trainer, changes: dict[str, object]) -> Steps:
     """From the same start and on the same tables, which take seconds to place."""
     workspace = copy(trainer.workspace)
     workspace.config = config = with_changes(workspace.config, changes)
@@ -90,14 +90,14 @@ def variant(trainer: Trainer, changes: dict[str, str]) -> Steps:
 def one_gpu(title: str, config: Config) -> Iterator[Row]:
     trainer = mid_stream(config)
 
-    def variant_rate(changes: dict[str, str]) -> float:
+    def variant_rate(changes: dict[str, object]) -> float:
         with closing(variant(trainer, changes)) as steps:
             return rate(steps)
 
     with closing(closed_steps(trainer)) as steps:
         ours, busy = rate(steps), busy_seconds_an_event(steps)
     yield Row(f"{title}: device busy", 100 * ours * busy, "%")
-    yield Row(title, ours, "events/s")
+    yield Row(title, ours, "events/s", "eager steps", variant_rate({"train.cuda_graphs": False}))
     if config.model.name in ("moment", "tgn"):
         with suppress(ImportError, torch.OutOfMemoryError):  # a peer may be missing, or not fit
             peer = pkgutil.resolve_name(PEERS[config.model.name])(trainer.workspace)
