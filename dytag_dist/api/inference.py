@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from dytag_dist.api import training
 from dytag_dist.api.encoding import encode_missing
 from dytag_dist.config import Config
 from dytag_dist.data.dataset import Dataset
-from dytag_dist.data.manifest import DESTINATION_SIDE
+from dytag_dist.data.manifest import DESTINATION_SIDE, SOURCE_SIDE
 from dytag_dist.errors import ConfigError, DataError, RunError
 from dytag_dist.inference.answers import DistinctQueries, embeddings
 from dytag_dist.inference.output import IdStyle, OutputFile
@@ -23,6 +23,7 @@ from dytag_dist.inference.worker import Answers, RecommendOptions, embed_job, pr
 from dytag_dist.ingest.options import Source, Spelling
 from dytag_dist.models.registry import model_class
 from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.tasks.ranking import ranks_by_default
 from dytag_dist.tasks.registry import TASKS
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-SHORTLIST = 500
+SHORTLIST, WIDE_SHORTLIST = 500, 3000  # the second for a model whose candidates cost little
 
 
 def load_run(folder: str | Path, changes: Mapping[str, Any] | None = None) -> "Run":
@@ -114,19 +115,24 @@ class Run:
         *,
         top: int = 10,
         exclude_linked: bool = False,
-        shortlist: int | None = SHORTLIST,
+        sources: bool = False,
+        shortlist: int | Literal["auto"] | None = "auto",
         recall_queries: int | None = None,
         src: str | None = None,
+        dst: str | None = None,
         time: str | None = None,
         spelling: Spelling | None = None,
         ids: IdStyle | None = None,
     ) -> "pd.DataFrame":
         """The `top` destinations for each query, as `src`, `time`, `rank`, `dst`, `score`, `src_unseen`.
 
-        `exclude_linked` leaves out those that the source linked to before that time. A model that scores
-        pairs jointly ranks only a `shortlist` of that many (None: all). `attrs["shortlist_recall"]` is then
-        the share of the exact top that this found, on `recall_queries` of the queries.
+        With `sources`, the two ends change roles: a query is a `dst` and a `time`, and gets the best sources.
+        `exclude_linked` leaves out those that the query's node was linked with before that time. A model that
+        scores pairs jointly ranks only a `shortlist` of that many (None: all). `attrs["shortlist_recall"]` is
+        then the share of the exact top that this found, on `recall_queries` of the queries.
         """
+        if shortlist == "auto":
+            shortlist = WIDE_SHORTLIST if ranks_by_default(self.config) else SHORTLIST
         if top < 1 or (shortlist is not None and shortlist < 1) or (recall_queries or 0) < 0:
             raise ConfigError(
                 "top and shortlist must be 1 or more, and the number of recall queries 0 or more"
@@ -135,18 +141,23 @@ class Run:
             raise RunError(
                 f"recommending needs a link-prediction run, and {self.path} is {self.config.task.name}"
             )
+        if src if sources else dst:
+            raise ConfigError("a query has a dst column with --sources, and a src column without")
         file, trained = _output(out, ids, queries), self._open()
         if file:
-            file.require_writable(_node_ids(trained.history.dataset, only_destinations=True))
-        distinct = _distinct_queries(
-            trained, queries, file, with_dst=False, src=src, time=time, spelling=spelling
-        )
-        job = partial(
-            recommend_job,
-            trained,
-            distinct.rows,
-            RecommendOptions(top, exclude_linked, shortlist, recall_queries),
-        )
+            side = SOURCE_SIDE if sources else DESTINATION_SIDE
+            file.require_writable(_node_ids(trained.history.dataset, side))
+        end = "source" if sources else "destination"
+        if self.config.task.rank not in (end, "both"):
+            logger.warning(
+                "%s was trained to rank %ss, so its scores do not compare across %ss and these lists may be "
+                "poor; train with task.rank=%s or task.rank=both",
+                *(self.path, self.config.task.rank, end, end),
+            )
+        columns = {"with_src": not sources, "with_dst": sources, "src": src, "dst": dst, "time": time}
+        distinct = _distinct_queries(trained, queries, file, **columns, spelling=spelling)
+        options = RecommendOptions(top, exclude_linked, shortlist, recall_queries, sources)
+        job = partial(recommend_job, trained, distinct.rows, options)
         answers = training.run_job(job, trained.config.cluster)
         frame = _deliver(distinct.recommendations(answers, trained.history.dataset), file)
         frame.attrs.update(_recall(answers))
@@ -165,7 +176,7 @@ class Run:
         """
         file, trained = _output(out, ids), self._open()
         if file:
-            file.require_writable(_node_ids(trained.history.dataset, only_destinations=False))
+            file.require_writable(_node_ids(trained.history.dataset))
         if time is None:
             last = np.array(
                 [trained.history.dataset.manifest.last_time], trained.history.dataset.manifest.time.dtype
@@ -185,10 +196,10 @@ def _output(out: str | Path | None, ids: IdStyle | None, queries: object = None)
     return None if out is None else OutputFile(out, queries, ids)
 
 
-def _node_ids(dataset: Dataset, *, only_destinations: bool) -> Iterator[pa.ChunkedArray]:
+def _node_ids(dataset: Dataset, side: int | None = None) -> Iterator[pa.ChunkedArray]:
     for nodes in dataset.scan("nodes", ["id", "side"]):
-        is_one_side = only_destinations and dataset.manifest.bipartite
-        yield nodes["id"].filter(nodes["side"].to_numpy() == DESTINATION_SIDE) if is_one_side else nodes["id"]
+        is_one_side = side is not None and dataset.manifest.bipartite
+        yield nodes["id"].filter(nodes["side"].to_numpy() == side) if is_one_side else nodes["id"]
 
 
 def _read(source: Source, trained: Trained, **options: Any) -> "QueryTable":

@@ -7,25 +7,34 @@ from dytag_dist.cli.predict import add_run_arguments, reading_options, run_from
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, "src", "time")
-    parser.add_argument("--top", type=int, default=10, metavar="K", help="destinations a query (default: 10)")
+    parser.add_argument("--top", type=int, default=10, metavar="K", help="answers a query (default: 10)")
     parser.add_argument(
-        "--exclude-linked", action="store_true", help="leave out a source's earlier destinations"
+        "--exclude-linked", action="store_true", help="leave out what the query's node was linked with"
     )
+    parser.add_argument("--sources", action="store_true", help="rank sources, for rows of dst, time")
+    parser.add_argument("--dst", metavar="COL", help="with --sources, the dst column if it has another name")
     group = parser.add_argument_group("for models that score pairs jointly")
     size = group.add_mutually_exclusive_group()
-    size.add_argument("--shortlist", type=int, metavar="N", help="destinations scored a query (default: 500)")
-    size.add_argument("--exact", action="store_true", help="score every destination")
+    size.add_argument(
+        "--shortlist",
+        type=int,
+        metavar="N",
+        help="candidates scored a query (default: 3000 for moment_pair, else 500)",
+    )
+    size.add_argument("--exact", action="store_true", help="score every candidate")
     group.add_argument("--recall-queries", type=int, metavar="N", help="measure the shortlist on so many")
 
 
 def run(args: argparse.Namespace) -> None:
     options = reading_options(args) | {"exclude_linked": args.exclude_linked, "top": args.top}
+    options |= {"sources": args.sources, "dst": args.dst}
     if args.exact or args.shortlist is not None:
         options["shortlist"] = args.shortlist
     answers = run_from(args).recommend(args.queries, args.out, recall_queries=args.recall_queries, **options)
     print(f"Wrote {len(answers):,} recommendations to {args.out}")
-    if unseen := int((answers["src_unseen"] & (answers["rank"] == 1)).sum()):
-        print(f"  queries whose source has no event in the dataset: {unseen:,}")
+    column, end = ("dst_unseen", "destination") if args.sources else ("src_unseen", "source")
+    if unseen := int((answers[column] & (answers["rank"] == 1)).sum()):
+        print(f"  queries whose {end} has no event in the dataset: {unseen:,}")
     if measured := answers.attrs:
         print(
             f"  shortlist recall: {measured['shortlist_recall']:.3f} of the exact top {args.top}, on "

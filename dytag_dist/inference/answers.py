@@ -24,9 +24,8 @@ class DistinctQueries:
 
     @classmethod
     def of(cls, queries: "QueryTable", trained: Trained) -> Self:
-        ends = [queries.src, queries.dst] if queries.dst else [queries.src]
         width, device = trained.checkpoint.shape.node_width, trained.config.cluster.local_device
-        numbers, unseen = number_nodes(ends, trained.history, width, device)
+        numbers, unseen = number_nodes(queries.ends, trained.history, width, device)
         order = np.lexsort([*reversed(numbers), queries.time])
         src, dst, time = columns = [column[order] for column in (numbers[0], numbers[-1], queries.time)]
         is_new = np.r_[True, np.any([column[1:] != column[:-1] for column in columns], axis=0)]
@@ -41,21 +40,20 @@ class DistinctQueries:
         columns["score"] = answers["score"][self.slots]
         for number, name in enumerate(classes if every_class else ()):
             columns[f"score_{name}"] = answers["probabilities"][self.slots, number]
-        columns["src_unseen"] = queries.src.number < 0
-        if queries.dst:
-            columns["dst_unseen"] = queries.dst.number < 0
+        columns |= {f"{name}_unseen": end.number < 0 for name, end in queries.ends.items()}
         return pa.table(columns)
 
     def recommendations(self, answers: Answers, dataset: Dataset) -> pa.Table:
         asker, rank = np.nonzero((answers["score"] >= 0)[self.slots])
-        found = self.slots[asker], rank
+        found, ((name, end),) = (self.slots[asker], rank), self.queries.ends.items()
+        ids = dataset.read("nodes", ["id"])["id"]
         return pa.table(
             {
                 **{name: column.take(asker) for name, column in self._given().items()},
                 "rank": rank + 1,
-                "dst": dataset.read("nodes", ["id"])["id"].take(answers["dst"][found]),
+                "dst" if name == "src" else "src": ids.take(answers["node"][found]),
                 "score": answers["score"][found],
-                "src_unseen": self.queries.src.number[asker] < 0,
+                f"{name}_unseen": end.number[asker] < 0,
             }
         )
 

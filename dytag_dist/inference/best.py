@@ -11,19 +11,19 @@ _SIZE = 1 << 32  # of a key's lower half
 
 @dataclass(frozen=True)
 class Best:
-    """Best first, and the lower place first among equals. A score of -inf marks an empty slot."""
+    """Best first, and the lower node first among equals. A score of -inf marks an empty slot."""
 
     scores: Tensor  # [rows, kept] float32
-    places: Tensor  # [rows, kept]
+    nodes: Tensor  # [rows, kept]
 
     @classmethod
-    def of(cls, scores: Tensor, places: Tensor, count: int) -> Self:
-        """`places` name the columns, for all rows or for each."""
+    def of(cls, scores: Tensor, nodes: Tensor, count: int) -> Self:
+        """`nodes` name the columns, for all rows or for each."""
         bits = (scores + 0.0).view(torch.int32)  # the sum turns -0.0 into 0.0
         in_order = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-        chosen = in_order.long().mul_(_SIZE).sub_(places).topk(min(count, scores.shape[1])).indices
-        return cls(scores.gather(1, chosen), places.expand_as(scores).gather(1, chosen))
+        chosen = in_order.long().mul_(_SIZE).sub_(nodes).topk(min(count, scores.shape[1])).indices
+        return cls(scores.gather(1, chosen), nodes.expand_as(scores).gather(1, chosen))
 
     def merged(self, other: "Best", count: int) -> "Best":
-        scores, places = torch.cat([self.scores, other.scores], 1), torch.cat([self.places, other.places], 1)
-        return Best.of(scores, places, count)
+        scores, nodes = torch.cat([self.scores, other.scores], 1), torch.cat([self.nodes, other.nodes], 1)
+        return Best.of(scores, nodes, count)

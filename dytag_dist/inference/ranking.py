@@ -1,4 +1,4 @@
-"""The best destinations for some sources at one time."""
+"""The best nodes of the catalogue for some askers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,95 +7,93 @@ import torch
 from torch import Tensor
 
 from dytag_dist.inference.best import Best
+from dytag_dist.inference.catalogue import Catalogue
 from dytag_dist.inference.scorer import Scorer
-from dytag_dist.inference.shortlist import prior_scores
+from dytag_dist.inference.shortlist import NarrowShortlist, WideShortlist
 from dytag_dist.models.layers.decoder import PairDecoder
 
-SOURCES_AT_ONCE = 4096
+ASKERS_AT_ONCE = 4096
 _SCORES_AT_ONCE = 1 << 22
 _CPU_TILE, _DEVICE_TILE = 1 << 17, 1 << 25  # floats of the decoder's hidden layer; a CPU's stay in its cache
+# For a model that spreads: the pairs of a pass whose rows share their candidates, and the most of those; and
+# the floats of a pass whose rows each have their own.
+_SHARED_PAIRS, _SHARED_COLUMNS, _OWN_FLOATS = 1 << 18, 1 << 14, 1 << 22
 
 
 class Ranker:
-    """Destinations are known by their place in the sorted `pool`. Every `time` is a tensor of one."""
+    """Askers come in time order. They all have one time, unless the model spreads."""
 
-    def __init__(self, scorer: Scorer, pool: Tensor, top: int, *, exclude_linked: bool) -> None:
-        self.scorer, self.pool, self.top, self.exclude_linked = scorer, pool, top, exclude_linked
+    def __init__(self, scorer: Scorer, catalogue: Catalogue, top: int, shortlist: int) -> None:
+        self.scorer, self.catalogue, self.top = scorer, catalogue, top
+        self.shortlist = (WideShortlist if scorer.spreads else NarrowShortlist)(catalogue, shortlist)
 
-    def exact(self, sources: Tensor, time: Tensor) -> Best:
-        """Scores every destination, a block at a time."""
-        scorer, (rows, excluded) = self.scorer, self._excluded(sources, time)
-        score = self._from_embeddings(sources, time) if scorer.decoder else None
-        best = Best(torch.empty(len(sources), 0), torch.empty(len(sources), 0, dtype=torch.int64))
-        size = max(1, min(scorer.batch_size, _SCORES_AT_ONCE // len(sources)))
-        blocks = torch.arange(len(self.pool)).split(size)
-        for done, places in enumerate(blocks, 1):
-            nodes = self.pool[places]
-            scores = score(nodes) if score else self._pairs(sources, nodes.expand(len(sources), -1), time)
-            inside = slice(*torch.searchsorted(excluded, places[[0, -1]] + torch.arange(2)).tolist())
-            scores[rows[inside], excluded[inside] - places[0]] = -torch.inf
-            best = best.merged(Best.of(scores, places, self.top), self.top)
-            scorer.advance("destinations", done, len(blocks))
+    def exact(self, askers: Tensor, times: Tensor) -> Best:
+        """Scores the whole catalogue, a block at a time."""
+        scorer, catalogue, pool = self.scorer, self.catalogue, self.catalogue.at(times[-1:])
+        rows, left_out = catalogue.left_out(askers, times)
+        places, order = torch.searchsorted(pool, left_out).sort()
+        score = self._from_embeddings(askers, times[:1]) if scorer.decoder else None
+        best = Best(torch.empty(len(askers), 0), torch.empty(len(askers), 0, dtype=torch.int64))
+        size = min(_SHARED_COLUMNS if scorer.spreads else scorer.batch_size, _SCORES_AT_ONCE // len(askers))
+        blocks = pool.split(size)
+        for done, nodes in enumerate(blocks):
+            scores = score(nodes) if score else self._pairs(askers, nodes[None], times)
+            inside = slice(*torch.searchsorted(places, size * (done + torch.arange(2))).tolist())
+            scores[rows[order[inside]], places[inside] - size * done] = -torch.inf
+            if times[0] != times[-1]:
+                scores.masked_fill_(~catalogue.holds(nodes, times[:, None]), -torch.inf)
+            best = best.merged(Best.of(scores, nodes, self.top), self.top)
+            scorer.advance("candidates", done + 1, len(blocks))
         return best
 
-    def shortlisted(self, sources: Tensor, time: Tensor, size: int) -> Best:
-        """Scores only the `size` destinations that the graph alone makes most likely."""
-        found = []
-        for part in sources.split(max(1, _SCORES_AT_ONCE // len(self.pool))):
-            priors = prior_scores(self.scorer.stream, part, time, self.pool)
-            priors[self._excluded(part, time)] = -torch.inf
-            listed = Best.of(priors, torch.arange(len(self.pool)), size)
-            scores = self._pairs(part, self.pool[listed.places], time)
-            found.append(
-                Best.of(scores.masked_fill(listed.scores.isinf(), -torch.inf), listed.places, self.top)
-            )
-        return Best(torch.cat([best.scores for best in found]), torch.cat([best.places for best in found]))
+    def shortlisted(self, askers: Tensor, times: Tensor) -> Best:
+        """Scores only the nodes that the graph alone makes most likely."""
+        width = self.shortlist.size if self.scorer.spreads else len(self.catalogue.nodes)
+        rows, found = max(1, _SCORES_AT_ONCE // width), []
+        for part, moments in zip(askers.split(rows), times.split(rows), strict=True):
+            listed = self.shortlist.of(part, moments)
+            nodes = listed.clamp(min=0)
+            scores = self._pairs(part, nodes, moments).masked_fill_(listed < 0, -torch.inf)
+            found.append(Best.of(scores, nodes, self.top))
+        return Best(torch.cat([best.scores for best in found]), torch.cat([best.nodes for best in found]))
 
-    def _pairs(self, sources: Tensor, candidates: Tensor, time: Tensor) -> Tensor:
-        scorer, ends = self.scorer, (sources.repeat_interleave(candidates.shape[1]), candidates.flatten())
-        batches = list(zip(*(end.split(scorer.batch_size) for end in ends), strict=True))
-        scores = []
-        for done, (src, dst) in enumerate(batches, 1):
-            scores.append(scorer.logits(src, dst[:, None], time.expand(len(src)))[:, 0, 0])
+    def _pairs(self, askers: Tensor, candidates: Tensor, times: Tensor) -> Tensor:
+        """`candidates` has a row for each asker, or one for all."""
+        scorer, width, count = self.scorer, candidates.shape[1], len(askers)
+        if scorer.spreads:
+            own_pairs = _OWN_FLOATS // (64 + scorer.loaded.tables.nodes.width)
+            rows = max(1, (_SHARED_PAIRS if len(candidates) == 1 else own_pairs) // width)
+            columns = askers, candidates.expand(count, -1), times
+        else:
+            rows, singly = scorer.batch_size, candidates.expand(count, -1).reshape(-1, 1)
+            columns = askers.repeat_interleave(width), singly, times.repeat_interleave(width)
+        batches, scores = list(zip(*(column.split(rows) for column in columns), strict=True)), []
+        for done, batch in enumerate(batches, 1):
+            scores.append(scorer.logits(*batch, reverse=self.catalogue.reverse)[..., 0])
             scorer.advance("pairs", done, len(batches))
-        return torch.cat(scores).view(candidates.shape).float()
+        return torch.cat(scores).view(count, width).float()
 
-    def _from_embeddings(self, sources: Tensor, time: Tensor) -> Callable[[Tensor], Tensor]:
+    def _from_embeddings(self, askers: Tensor, time: Tensor) -> Callable[[Tensor], Tensor]:
         scorer, decoder = self.scorer, self.scorer.decoder
         assert decoder is not None
+        maps = decoder.source, decoder.destination
+        asking, ranked = maps[::-1] if self.catalogue.reverse else maps
 
         def embed(nodes: Tensor) -> Tensor:
             return scorer.embeddings(nodes, time.expand(len(nodes)))
 
-        score = partial(_all_pairs, decoder, decoder.source(embed(sources)))
-        return lambda nodes: score(decoder.destination(embed(nodes)))
-
-    def _excluded(self, sources: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows of `sources` and places to leave out, ordered by place."""
-        stream = self.scorer.stream
-        events, counts = stream.index.listed(
-            sources, stream.cuts(time), len(stream.src) * self.exclude_linked
-        )
-        rows = torch.repeat_interleave(counts)
-        outgoing = stream.src[events] == sources[rows]
-        # A source is offered to itself only once it has made a self-loop.
-        own = torch.isin(sources, self.pool).nonzero()[:, 0]
-        if len(own):
-            own = own[stream.first_meetings(sources[own], sources[own], time) < 0]
-        places, order = torch.searchsorted(
-            self.pool, torch.cat([stream.dst[events[outgoing]], sources[own]])
-        ).sort()
-        return torch.cat([rows[outgoing], own])[order], places
+        score = partial(_all_pairs, decoder, asking(embed(askers)))
+        return lambda nodes: score(ranked(embed(nodes)))
 
 
-def _all_pairs(decoder: PairDecoder, src: Tensor, dst: Tensor) -> Tensor:
-    rows = max(1, (_CPU_TILE if src.is_cpu else _DEVICE_TILE) // dst.numel())
-    return torch.cat([decoder.join(part[:, None], dst)[..., 0] for part in src.split(rows)]).cpu()
+def _all_pairs(decoder: PairDecoder, askers: Tensor, others: Tensor) -> Tensor:
+    rows = max(1, (_CPU_TILE if askers.is_cpu else _DEVICE_TILE) // others.numel())
+    return torch.cat([decoder.join(part[:, None], others)[..., 0] for part in askers.split(rows)]).cpu()
 
 
 def recalled(found: Best, exact: Best) -> tuple[int, int]:
     """How many of the exact best were found, and how many there are. One that ties with them counts too."""
     real = exact.scores.isfinite()
     least = exact.scores.masked_fill(~real, torch.inf).amin(1, keepdim=True)
-    same = (found.places[:, :, None] == exact.places[:, None]).any(2)
+    same = (found.nodes[:, :, None] == exact.nodes[:, None]).any(2)
     return int(((same | (found.scores >= least)) & found.scores.isfinite()).sum()), int(real.sum())

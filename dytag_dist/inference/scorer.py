@@ -18,6 +18,7 @@ from dytag_dist.models.base import Output
 from dytag_dist.models.inputs import EVALUATION_EPOCH, prepare_inputs
 from dytag_dist.store.transfers import to_device
 from dytag_dist.store.view import GraphView
+from dytag_dist.tasks.ranking import ranks_by_default
 from dytag_dist.tasks.registry import TASKS
 from dytag_dist.training.candidate_scores import separate_decoder
 
@@ -34,6 +35,9 @@ class Scorer:
         self.advance = partial(_advance, control, ProgressReporter(control) if speaks else None)
         self.decoder = separate_decoder(self.model)
         self.replay = Replay(loaded, self.advance) if self.model.state else None
+        # Whether a row should hold many candidates, and rows of any times may share a pass.
+        self.spreads = ranks_by_default(self.config) and not (self.replay or self.decoder)
+        self.reverse = self.config.task.rank == "source"  # the direction in which it was trained to ask
 
     def batches(self, times: Tensor, stage: str) -> Iterator[slice]:
         """Of rows in time order. None crosses a window."""
@@ -49,9 +53,9 @@ class Scorer:
         if self.replay:
             self.replay.store_until(int(self._windows(time)[0]))
 
-    def logits(self, src: Tensor, candidates: Tensor, times: Tensor) -> Tensor:
-        """[rows, candidates, outputs], on the host."""
-        queries = self.model.queries(Questions.of(src, candidates), times)
+    def logits(self, askers: Tensor, candidates: Tensor, times: Tensor, *, reverse: bool = False) -> Tensor:
+        """[rows, candidates, outputs], on the host. With `reverse`, the candidates are sources."""
+        queries = self.model.queries(Questions.of(askers, candidates, reverse), times)
         if self.decoder:
             embeddings = self.embeddings(queries.nodes, queries.times)
             return self.decoder(embeddings, to_device(queries, embeddings.device)).cpu()
@@ -65,7 +69,7 @@ class Scorer:
         return torch.cat([self._embed(*part) for part in parts])
 
     def _embed(self, nodes: Tensor, times: Tensor) -> Tensor:
-        queries = Queries.of(nodes, nodes[:, None], times)
+        queries = Queries.asking(Questions.of(nodes, nodes[:, None], self.reverse), times)
         embeddings = self._run(queries).embeddings
         if embeddings is None:
             name = self.config.model.name

@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +16,7 @@ from dytag_dist.data.inputs import feature_scaler
 from dytag_dist.data.loading import OpenData
 from dytag_dist.data.vectors import unit_rms
 from dytag_dist.distributed.group import WorkerGroup
+from dytag_dist.graph.lookups import unique
 from dytag_dist.store.features import FeatureHome, FeatureTable
 from dytag_dist.text.dataset_encoder import node_text_encoder
 
@@ -55,10 +56,12 @@ class TableWithUnseen(FeatureTable):
         self._numbers = torch.tensor(unseen.numbers)
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        ids, index = unique(ids)
         seen = ids < len(self.rows)
         own = self.rows[ids * seen] * (ids >= 0)
-        other = len(self.vectors) + self._unseen.rows[torch.searchsorted(self._numbers, ids.contiguous())]
-        return torch.where(seen, own, other).unique(return_inverse=True)
+        other = len(self.vectors) + self._unseen.rows[torch.searchsorted(self._numbers, ids)]
+        rows, slots = torch.where(seen, own, other).unique(return_inverse=True)
+        return rows, slots[index]
 
     def fetch(self, rows: Tensor) -> Tensor:
         """`rows` are sorted, as `locate` gives them."""
@@ -67,12 +70,13 @@ class TableWithUnseen(FeatureTable):
 
 
 def number_nodes(
-    ends: Sequence["QueryNodes"], data: OpenData, width: int, device: str
+    ends: Mapping[str, "QueryNodes"], data: OpenData, width: int, device: str
 ) -> tuple[list[np.ndarray], UnseenInputs | None]:
     """A number for every source, and for every destination. Each row's own text counts, and no other's."""
     numbered, sided = [], data.dataset.manifest.bipartite
     nodes: dict[int, _Node] = {}
-    for side, end in enumerate(ends):
+    for name, end in ends.items():
+        side = int(name == "dst")
         numbers, rows = end.number.copy(), np.flatnonzero(end.number < 0)
         ids, texts = (column.take(rows).to_pylist() for column in (end.id, end.text))
         described = zip(ids, texts, end.idle_row[rows].tolist(), strict=True)

@@ -1,9 +1,8 @@
 """What each worker runs. It answers a stretch of the rows in time order, and sends its answers to rank 0."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,13 +12,16 @@ from dytag_dist.distributed.control import Control
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.inference.best import Best
-from dytag_dist.inference.ranking import SOURCES_AT_ONCE, Ranker, recalled
+from dytag_dist.inference.catalogue import Catalogue
+from dytag_dist.inference.ranking import ASKERS_AT_ONCE, Ranker, recalled
 from dytag_dist.inference.scorer import Scorer
 from dytag_dist.inference.trained import LoadedModel, Trained
 from dytag_dist.inference.unseen import UnseenInputs
 
 Answers = dict[str, np.ndarray]
 _RECALL_ROWS, _RECALL_PAIRS = 20, 100_000  # by default recall is measured on what the tighter allows
+_RECALL_SHARE = 0.25  # or, for a model that spreads, on so many pairs for each that the shortlists hold
+_SPREAD_ASKERS = 256  # at once
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class RecommendOptions:
     exclude_linked: bool
     shortlist: int | None  # None scores every destination
     recall_rows: int | None
+    sources: bool = False  # whether destinations ask, and sources are ranked
 
 
 @torch.no_grad()
@@ -47,9 +50,12 @@ def predict_job(trained: Trained, rows: QueryRows, every_class: bool, control: C
     kept = trained.checkpoint.shape.outputs if every_class else 1
     score, choice = torch.empty(len(src), dtype=torch.float64), torch.empty_like(src)
     probabilities = score.new_empty(len(src), kept)
+    askers, others = (dst, src) if scorer.reverse else (src, dst)
     for part in scorer.batches(time, "predict"):
         # In float32, every logit above 17 would give a score of exactly 1.
-        logits = scorer.logits(src[part], dst[part, None], time[part])[:, 0].double()
+        logits = scorer.logits(askers[part], others[part, None], time[part], reverse=scorer.reverse)[
+            :, 0
+        ].double()
         found = scorer.probabilities(logits)
         (score[part], choice[part]), probabilities[part] = found.max(1), found[:, :kept]
     return _collect(group, score=score, choice=choice, probabilities=probabilities)
@@ -71,30 +77,30 @@ def embed_job(trained: Trained, time: np.ndarray, control: Control) -> Answers:
 
 @torch.no_grad()
 def recommend_job(trained: Trained, rows: QueryRows, options: RecommendOptions, control: Control) -> Answers:
-    """[rows, top] `dst` and `score`, which is -1 in an empty slot; and the shortlist's `recall` counts."""
+    """[rows, top] `node` and `score`, which is -1 in an empty slot; and the shortlist's `recall` counts."""
     every_node = trained.history.dataset.manifest.nodes
     candidates = min(every_node, options.shortlist or every_node)
-    group, scorer, (src, _, time) = _start(trained, rows, control, nodes_a_row=candidates)
-    destinations, first_events = _destinations(scorer.loaded)
-    top = min(options.top, len(destinations))
-    checked = _recall_sample(len(rows.src), len(destinations), options)[group.share(len(rows.src))]
-    logits, nodes, recall = torch.full((len(src), top), -torch.inf), src.new_zeros(len(src), top), []
-    for part in _groups(time, scorer.advance):
-        sources, moment = src[part], time[part][:1]
-        if not len(pool := destinations[first_events < scorer.stream.cuts(moment)]):
-            continue
-        ranker = Ranker(scorer, pool, top, exclude_linked=options.exclude_linked)
-        size = len(pool) if scorer.decoder else max(top, options.shortlist or len(pool))
-        best = (
-            ranker.shortlisted(sources, moment, size) if size < len(pool) else ranker.exact(sources, moment)
-        )
-        logits[part, : len(pool)], nodes[part, : len(pool)] = best.scores, pool[best.places]
-        if size < len(pool) and (sample := checked[part]).any():
-            found = Best(best.scores[sample], best.places[sample])
-            recall.append((*recalled(found, ranker.exact(sources[sample], moment)), int(sample.sum())))
+    group, scorer, (src, dst, time) = _start(trained, rows, control, nodes_a_row=candidates)
+    askers = dst if options.sources else src
+    catalogue = Catalogue(scorer.loaded, reverse=options.sources, exclude_linked=options.exclude_linked)
+    whole, sizes = len(catalogue.nodes), catalogue.sizes(time)
+    top = min(options.top, whole)
+    size = whole if scorer.decoder else max(top, options.shortlist or whole)
+    ranker, is_short = Ranker(scorer, catalogue, top, size), sizes > size
+    checked = _recall_sample(len(rows.src), whole, size, scorer, options)[group.share(len(rows.src))]
+    logits, nodes = torch.full((len(askers), top), -torch.inf), askers.new_zeros(len(askers), top)
+    for part in _groups(scorer, is_short if scorer.spreads else time, "recommend"):
+        if width := int(sizes[part][-1]):
+            best = (ranker.shortlisted if is_short[part.start] else ranker.exact)(askers[part], time[part])
+            logits[part, :width], nodes[part, :width] = best.scores, best.nodes
+    sample, recall = (checked & is_short).nonzero()[:, 0], []
+    for part in _groups(scorer, (is_short if scorer.spreads else time)[sample], "measuring recall"):
+        own = sample[part]
+        found, exact = Best(logits[own], nodes[own]), ranker.exact(askers[own], time[own])
+        recall.append((*recalled(found, exact), len(own)))
     counts = torch.tensor(recall, dtype=torch.int64).view(-1, 3)
     scores = scorer.probabilities(logits.double()).masked_fill_(logits == -torch.inf, -1)
-    return _collect(group, dst=nodes, score=scores, recall=counts)
+    return _collect(group, node=nodes, score=scores, recall=counts)
 
 
 def _start(
@@ -117,28 +123,23 @@ def _collect(group: WorkerGroup, **answers: Tensor) -> Answers:
     return {name: rows.numpy() for name, rows in answers.items()}
 
 
-def _groups(time: Tensor, advance: Callable[[str, int, int], None]) -> Iterator[slice]:
-    """Of rows with one time."""
-    changes = 1 + np.flatnonzero(np.diff(time.numpy()))
-    edges = np.union1d(np.arange(0, len(time), SOURCES_AT_ONCE), changes).tolist()
-    for done, (start, stop) in enumerate(pairwise([*edges, len(time)]), 1):
+def _groups(scorer: Scorer, keys: Tensor, stage: str) -> Iterator[slice]:
+    """Of consecutive rows with one key."""
+    changes, most = (
+        1 + np.flatnonzero(np.diff(keys.numpy())),
+        _SPREAD_ASKERS if scorer.spreads else ASKERS_AT_ONCE,
+    )
+    edges = np.union1d(np.arange(0, len(keys), most), changes).tolist()
+    for done, (start, stop) in enumerate(pairwise([*edges, len(keys)]), 1):
         yield slice(start, stop)
-        advance("recommend", done, len(edges))
+        scorer.advance(stage, done, len(edges))
 
 
-def _destinations(loaded: LoadedModel) -> tuple[Tensor, Tensor]:
-    """Sorted, and the event that first made each one a destination."""
-
-    def build(folder: Path) -> None:
-        np.save(folder / "firsts.npy", np.stack(np.unique(loaded.graph.dst, return_index=True)))
-
-    key = {"kind": "first arrivals", "graph": loaded.graph.fingerprint}
-    nodes, events = torch.from_numpy(loaded.cache.arrays(key, build)["firsts"])
-    return nodes, events
-
-
-def _recall_sample(rows: int, destinations: int, options: RecommendOptions) -> Tensor:
+def _recall_sample(rows: int, whole: int, listed: int, scorer: Scorer, options: RecommendOptions) -> Tensor:
     count = options.recall_rows
     if count is None:
-        count = max(1, min(_RECALL_ROWS, _RECALL_PAIRS // destinations))
+        affordable = (
+            _RECALL_SHARE * rows * listed // whole if scorer.spreads else max(1, _RECALL_PAIRS // whole)
+        )
+        count = min(_RECALL_ROWS, int(affordable))
     return keyed_integers(torch.arange(rows)).argsort().argsort() < count

@@ -1,6 +1,8 @@
 """Rows to predict for, in the user's own ids and time format, read as tolerantly as events are."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +23,8 @@ from dytag_dist.ingest.typed_parts import ArrowPart
 
 log = logging.getLogger(__name__)
 
+_NO_VALUE = "no value; fill it in or remove the row"
+
 
 @dataclass(frozen=True)
 class QueryNodes:
@@ -37,7 +41,7 @@ class QueryNodes:
 class QueryTable:
     """In input order."""
 
-    src: QueryNodes
+    src: QueryNodes | None
     dst: QueryNodes | None
     time: np.ndarray  # on the dataset's scale and of its dtype
     given: pa.Table  # `src`, `dst` and `time` as the user gave them: typed if the source is, else text
@@ -45,11 +49,16 @@ class QueryTable:
     def __len__(self) -> int:
         return len(self.time)
 
+    @property
+    def ends(self) -> dict[str, QueryNodes]:
+        return {name: end for name, end in (("src", self.src), ("dst", self.dst)) if end}
+
 
 def read_queries(
     source: Source,
     dataset: Dataset,
     *,
+    with_src: bool = True,
     with_dst: bool = True,
     src: str | None = None,
     dst: str | None = None,
@@ -57,31 +66,70 @@ def read_queries(
     spelling: Spelling | None = None,
 ) -> QueryTable:
     """Columns that are not named are found as `src`, `dst` and `time`, or by their names at import."""
-    spelling = spelling or Spelling()
-    named = {"src": src, "dst": dst, "time": time} if with_dst else {"src": src, "time": time}
-    fields = _fields(named, dataset)
-    manifest = dataset.manifest
-    hints = replace(SpellingHistory(manifest).hints("queries", spelling), unrecorded=False)
-    with scratch_database() as db:
-        define_macros(db)
-        staged = Staged("queries", open_parts(db, source, hints, expected_names(fields)), fields)
-        if not staged.count():
-            raise DataError(f"{staged.label} holds no queries")
-        for key in named:
-            staged.refuse(key, f"{key} IS NULL", "no value; fill it in or remove the row")
-        read_times(staged, spelling, manifest, round_up=True)
-        load_known_nodes(db, dataset)
-        staged.restore_whole_ids([key for key in named if key != "time"])
+    spelling, manifest = spelling or Spelling(), dataset.manifest
+    wanted = {"src": with_src, "dst": with_dst, "time": True}
+    named = {key: name for key, name in zip(wanted, (src, dst, time), strict=True) if wanted[key]}
+    with _staged(source, dataset, _fields(named, dataset), spelling, "queries") as staged:
+        db, times = staged.db, _times(staged, spelling, manifest)
         db.run("CREATE TABLE idle (id VARCHAR, side TINYINT, text VARCHAR)")
         db.feed(dataset.scan("idle_nodes", ["id", "side", "text"]), "INSERT INTO idle FROM piece")
         if unused := staged.unused_columns():
             log.warning(f"{staged.label}: columns that play no part in the answers: {listed(unused)}")
-        sources = _end(staged, "src", SOURCE_SIDE, manifest)
+        sources = _end(staged, "src", SOURCE_SIDE, manifest) if with_src else None
         destinations = _end(staged, "dst", DESTINATION_SIDE, manifest) if with_dst else None
-        if with_dst:
+        if with_src and with_dst:
             _refuse_swapped_columns(staged)
-        times = np.array(db.table("SELECT time FROM times ORDER BY row")["time"])
         return QueryTable(sources, destinations, times, _given(staged, list(named)))
+
+
+def read_negatives(source: Source, dataset: Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The node numbers of false pairs' sources and destinations, and their times if a column has them."""
+    manifest, usual = dataset.manifest, _fields(dict.fromkeys(("src", "dst", "time")), dataset)
+    fields = {key: usual[key]._replace(option=f"the {key} (name it {key})") for key in ("src", "dst")}
+    fields["time"] = usual["time"]._replace(option=None)
+    with _staged(source, dataset, fields, Spelling(), "negatives") as staged:
+        numbers = []
+        for key, side, role in (("src", SOURCE_SIDE, "source"), ("dst", DESTINATION_SIDE, "destination")):
+            known = f"(SELECT id, number FROM known_nodes WHERE {_on_side(side, manifest)})"
+            rows = f"queries LEFT JOIN {known} known ON known.id = {key}"
+            problem = f"{{}} is no {role if manifest.bipartite else 'node'} of the dataset's events"
+            staged.refuse(key, "number IS NULL", f"{problem}; correct or remove the row", rows=rows)
+            numbers.append(np.array(staged.db.table(f"SELECT number FROM {rows} ORDER BY row")["number"]))
+        has_times = any(columns["time"] for columns in staged.columns)
+        if not has_times and (unused := staged.unused_columns()):
+            log.warning(
+                f"{staged.label}: no time column, so each row always applies; unused: {listed(unused)}"
+            )
+        return numbers[0], numbers[1], _times(staged, Spelling(), manifest) if has_times else None
+
+
+@contextmanager
+def _staged(
+    source: Source, dataset: Dataset, fields: dict[str, Field], spelling: Spelling, content: str
+) -> Iterator[Staged]:
+    """With every id present, and spelled as the dataset's `known_nodes` are."""
+    hints = replace(SpellingHistory(dataset.manifest).hints("queries", spelling), unrecorded=False)
+    with scratch_database() as db:
+        define_macros(db)
+        staged = Staged("queries", open_parts(db, source, hints, expected_names(fields)), fields)
+        if not staged.count():
+            raise DataError(f"{staged.label} holds no {content}")
+        ends = [key for key, field in fields.items() if field.role == "id"]
+        for key in ends:
+            staged.refuse(key, f"{key} IS NULL", _NO_VALUE)
+        load_known_nodes(db, dataset)
+        staged.restore_whole_ids(ends)
+        yield staged
+
+
+def _times(staged: Staged, spelling: Spelling, manifest: Manifest) -> np.ndarray:
+    staged.refuse("time", "time IS NULL", _NO_VALUE)
+    read_times(staged, spelling, manifest, round_up=True)
+    return np.array(staged.db.table("SELECT time FROM times ORDER BY row")["time"])
+
+
+def _on_side(side: int, manifest: Manifest) -> str:
+    return f"side = {side}" if manifest.bipartite else "true"
 
 
 def _fields(named: dict[str, str | None], dataset: Dataset) -> dict[str, Field]:
@@ -96,7 +144,7 @@ def _fields(named: dict[str, str | None], dataset: Dataset) -> dict[str, Field]:
 
 
 def _end(staged: Staged, key: str, side: int, manifest: Manifest) -> QueryNodes:
-    on_side = f"side = {side}" if manifest.bipartite else "true"
+    on_side = _on_side(side, manifest)
     # Where the sides were inferred, nothing says which side a node with no event is on.
     idle_on_side = "true" if manifest.sides_inferred else on_side
     # An id known only on the other side is a slip or, where the sides share ids, a new node.

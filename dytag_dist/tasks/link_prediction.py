@@ -1,4 +1,4 @@
-"""Tell each event's destination from a false one."""
+"""Tell each event's destination, or its source, from false ones."""
 
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,6 +13,7 @@ from dytag_dist.graph.batches import as_tensor
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.negatives import PastPairs, uniform_negatives
 from dytag_dist.graph.queries import Questions
+from dytag_dist.graph.splits import distinct_nodes
 from dytag_dist.models.inputs import EVALUATION_EPOCH
 from dytag_dist.tasks.base import ExtraPairs, Findings, Metrics, Task
 from dytag_dist.tasks.metrics import (
@@ -23,7 +24,7 @@ from dytag_dist.tasks.metrics import (
     ranking_metrics,
     ranking_terms,
 )
-from dytag_dist.tasks.ranking import Ranking, asks_for_ranks, selects_by_rank
+from dytag_dist.tasks.ranking import Ranking, asks_for_ranks, ranked_ends, selects_by_rank
 from dytag_dist.tasks.slices import is_inductive
 from dytag_dist.tasks.training_negatives import TrainingNegatives
 
@@ -33,26 +34,30 @@ class LinkPrediction(Task):
     has_rules = True
 
     def conditions(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"negatives": self.config.eval.negatives}
-        for ranking in self.rankings(selecting=False)[:1]:
+        found: dict[str, Any] = {"negatives": self.config.eval.negatives, "rank": self.config.task.rank}
+        rankings = self.rankings(selecting=False)
+        for ranking in rankings[:1]:
             whole = {"candidates": "all", "catalogue": ranking.width}
             found |= whole if ranking.is_whole else {"candidates": ranking.width}
             found["exclude_linked"] = self.config.eval.exclude_linked
+        if len(rankings) > 1:
+            found["source_candidates"] = rankings[1].width
         return found
 
     def training_candidates(self, events: Tensor, epoch: int) -> Questions:
         return self._negatives.questions(events, epoch)
 
-    def evaluation_candidates(self, events: Tensor, period: str) -> Tensor:
-        draws = self._evaluation_draws(events)
-        candidates = self._with_negative(events, self.splits.destinations, draws)
-        if not self.config.rules.inductive_negatives:
-            return candidates
-        # A third column serves the inductive slices. Elsewhere it repeats the second, which costs nothing.
-        negatives = candidates[:, 1].clone()
-        inductive = is_inductive(events, self.stream, self.splits)
-        negatives[inductive] = uniform_negatives(self._inductive_destinations[period], draws[inductive])
-        return torch.cat([candidates, negatives[:, None]], dim=1)
+    def evaluation_candidates(self, events: Tensor, period: str) -> Questions | Tensor:  # type: ignore[override]
+        draws, true = self._evaluation_draws(events), self._ranked[events]
+        avoided = true if self.config.rules.avoids_true_destination else None
+        columns = [true, uniform_negatives(self._pool, draws, avoided)]
+        if self.config.rules.inductive_negatives:
+            # A third column serves the inductive slices. Elsewhere it repeats the second, at no cost.
+            columns.append(columns[1].clone())
+            inductive = is_inductive(events, self.stream, self.splits)
+            columns[2][inductive] = uniform_negatives(self._inductive_pools[period], draws[inductive])
+        candidates = torch.stack(columns, dim=1)
+        return Questions.of(self.stream.dst[events], candidates, True) if self._reverse else candidates
 
     def extra_pairs(self, period: str) -> dict[str, ExtraPairs]:
         if self.config.eval.negatives == "random":
@@ -68,9 +73,8 @@ class LinkPrediction(Task):
         src, dst, draws = self.stream.src, self.stream.dst, self._evaluation_draws(events)
         since = self.splits.periods[period].start if self.config.eval.negatives == "inductive" else 0
         earlier = self._past_pairs.draw(events, draws, since)
-        random = torch.stack(
-            [src[events], uniform_negatives(self.splits.destinations, draws, dst[events])], 1
-        )
+        false = uniform_negatives(self._pool, draws, self._ranked[events])
+        random = torch.stack([false, dst[events]] if self._reverse else [src[events], false], 1)
         return torch.where(earlier[:, None] >= 0, torch.stack([src[earlier], dst[earlier]], 1), random)
 
     def losses(self, logits: Tensor, targets: Tensor | None) -> Tensor:
@@ -110,10 +114,18 @@ class LinkPrediction(Task):
         ]
         return {name: float(np.mean([part[name] for part in parts])) for name in BINARY_METRICS}
 
-    def _with_negative(self, events: Tensor, pool: Tensor, draws: Tensor) -> Tensor:
-        true = self.stream.dst[events]
-        avoided = true if self.config.rules.avoids_true_destination else None
-        return torch.stack([true, uniform_negatives(pool, draws, avoided)], dim=1)
+    @property
+    def _reverse(self) -> bool:
+        """Whether the false pair behind AP has another source, and not another destination."""
+        return self.config.task.rank == "source"
+
+    @property
+    def _ranked(self) -> Tensor:
+        return self.stream.src if self._reverse else self.stream.dst
+
+    @cached_property
+    def _pool(self) -> Tensor:
+        return torch.from_numpy(distinct_nodes(self.graph.src)) if self._reverse else self.splits.destinations
 
     def _evaluation_draws(self, events: Tensor) -> Tensor:
         return keyed_integers(self.config.split.seed, EVALUATION_EPOCH, events)
@@ -129,15 +141,15 @@ class LinkPrediction(Task):
 
     @cached_property
     def _rankings(self) -> list[Ranking]:
-        return [Ranking(self.config, self.graph, self.stream, "destination")]
+        return [Ranking(self.config, self.graph, self.stream, end) for end in ranked_ends(self.config)]
 
     @cached_property
-    def _inductive_destinations(self) -> dict[str, Tensor]:
+    def _inductive_pools(self) -> dict[str, Tensor]:
         pools = {}
         for period in ("validation", "test"):
             events = as_tensor(self.splits.periods[period])
             inductive = is_inductive(events, self.stream, self.splits)
-            pools[period] = self.stream.dst[events[inductive]].unique()
+            pools[period] = self._ranked[events[inductive]].unique()
         return pools
 
 

@@ -24,6 +24,11 @@ _DEFAULT_PAIRS, _DEFAULT_EVENTS = 20_000_000, (200, 2000)  # of a period, for a 
 _RIVALS, _SAMPLE = -2, -3  # keys that no epoch has
 
 
+def ranked_ends(config: Config) -> list[RankedEnd]:
+    rank = config.task.rank
+    return ["destination", "source"] if rank == "both" else [rank]
+
+
 def selects_by_rank(config: Config) -> bool:
     return str(config.eval.metric).rpartition(".")[2] in RANKING_METRICS
 

@@ -1,7 +1,7 @@
 """What training sets against a true event, and the loss that follows."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -9,17 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dytag_dist.config import Config
+from dytag_dist.config import Config, with_changes
 from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
+from dytag_dist.data.dataset import Dataset
+from dytag_dist.errors import ConfigError
 from dytag_dist.graph.hard_negatives import Mixture, Pool, draw_negatives
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.lookups import flat
 from dytag_dist.graph.negatives import PastPairs, uniform_negatives
 from dytag_dist.graph.queries import Questions
-from dytag_dist.graph.splits import Splits, distinct_nodes
+from dytag_dist.graph.splits import TRAINING, Splits, distinct_nodes
 from dytag_dist.graph.stream import Stream
 from dytag_dist.models.registry import model_class, model_settings
+from dytag_dist.storage import Location
+from dytag_dist.tasks.own_negatives import PIN, OwnNegatives, read_pinned
 
 MIXTURES = {
     "mixed": Mixture(walks=0.35, popular=0.25, partners=0.15),
@@ -28,7 +32,26 @@ MIXTURES = {
     "partners": Mixture(walks=0.0, popular=0.0, partners=0.5),
 }
 _SOFTMAX_COUNT, _BINARY_WEIGHT, _MOST_WEIGHT = 32, 2, 8
+_WORDS = ("random", "historical", *MIXTURES)
 _DIRECTION = -1  # a key that no draw has
+
+
+def negatives_file(config: Config) -> str | None:
+    """The path or URL, unless `train.negatives` is a word."""
+    name = config.train.negatives
+    return name.partition(PIN)[0] if name and name not in _WORDS else None
+
+
+def with_pinned_negatives(config: Config, dataset: Dataset, finished: Config | None = None) -> Config:
+    """Checks a file of negatives, and names it by URL and digest. The `finished` run's own may be gone."""
+    if (path := negatives_file(config)) is None:
+        return config
+    file = Location(path)
+    if file.exists() or "*" in path:
+        return with_changes(config, {"train.negatives": read_pinned(str(config.train.negatives), dataset)[0]})
+    if finished and negatives_file(finished) == file.url:
+        return with_changes(config, {"train.negatives": finished.train.negatives})
+    raise ConfigError(f"train.negatives: {path!r} is neither a file nor one of {', '.join(_WORDS)}")
 
 
 @dataclass(frozen=True)
@@ -60,6 +83,7 @@ class TrainingNegatives:
         """`stream` is the one that training sees."""
         self.config, self.graph, self.stream, self.splits = config, graph, stream, splits
         self.objective = LinkObjective.of(config)
+        self._own = cache(partial(OwnNegatives, config, graph)) if negatives_file(config) else None
 
     def questions(self, events: Tensor, epoch: int) -> Questions:
         stream, rank, count = self.stream, self.config.task.rank, self.objective.count
@@ -90,7 +114,14 @@ class TrainingNegatives:
             )
             return torch.from_numpy(nodes), torch.from_numpy(np.log(chances * len(pool))).float()
         avoided = true if self.config.rules.avoids_true_destination else None
-        return torch.cat([true, uniform_negatives(pool, draws, avoided)], dim=1), torch.zeros(())
+        false = uniform_negatives(pool, draws, avoided)
+        if self._own:
+            own = self._own(reverse).draw(askers, events, draws)
+            is_usable = (own >= 0) & (own != true)
+            if self.splits.train_index:  # withheld nodes stay out of training
+                is_usable &= self.splits.first_seen[own] == TRAINING
+            false = torch.where(is_usable, own, false)
+        return torch.cat([true, false], dim=1), torch.zeros(())
 
     def _with_past_pairs(self, random: Questions, events: Tensor, draws: Tensor) -> Questions:
         """As evaluation draws them, and random ones where there is none yet."""

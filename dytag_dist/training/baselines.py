@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from dytag_dist.distributed.coordinator import Coordinator
+from dytag_dist.graph.queries import Candidates, as_questions
 from dytag_dist.tasks.base import Findings
 from dytag_dist.tasks.ranking import Ranking, standings
 from dytag_dist.tasks.rules import RULES, SimpleRules
-from dytag_dist.training.extra_pairs import Outcomes
-from dytag_dist.training.loader import PerEvent
+from dytag_dist.training.extra_pairs import Outcomes, extra_questions
 from dytag_dist.training.workspace import Workspace
 
 _EVENTS_A_STEP, _PAIRS_A_STEP = 1 << 14, 1 << 23  # for each worker, between two chances to stop
@@ -36,16 +36,16 @@ def rule_findings(
             coordinator.stop_if_asked()
         return outcomes.gather(group).transpose(0, 1)
 
-    def scores(chosen: Tensor, candidates: PerEvent, sources: PerEvent | None = None) -> Tensor:
+    def scores(chosen: Tensor, candidates: Candidates) -> Tensor:
         def find(rules: SimpleRules, part: Tensor) -> Tensor:
-            askers = sources(part) if sources else stream.src[part]
-            return rules.scores(askers, stream.time[part], candidates(part))
+            asked = as_questions(candidates(part), stream.src[part])
+            return rules.scores(asked.askers[:, 0], stream.time[part], asked.candidates)
 
-        return over(chosen, stream.dst, 1, find)
+        return over(chosen, stream.src if workspace.config.task.rank == "source" else stream.dst, 1, find)
 
     outcomes = scores(events, partial(task.evaluation_candidates, period=period))
     extras = {
-        name: scores(events, pairs.candidates, pairs.sources)
+        name: scores(events, partial(extra_questions, workspace, pairs))
         for name, pairs in task.extra_pairs(period).items()
     }
     ranks = [

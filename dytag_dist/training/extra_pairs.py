@@ -1,10 +1,13 @@
 """Scoring a task's extra pairs beside the batches of an evaluation."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.graph.batches import EventBatch
+from dytag_dist.graph.queries import Questions
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.tasks.base import ExtraPairs
 from dytag_dist.training.workspace import Workspace
@@ -39,12 +42,20 @@ class Outcomes:
             self._unread = []
 
 
+def extra_questions(workspace: Workspace, pairs: ExtraPairs, events: Tensor) -> Questions:
+    """Asked from the same end as the events' own pairs."""
+    src, dst = pairs.sources(events), pairs.candidates(events)
+    if workspace.config.task.rank == "source":
+        return Questions.of(dst[:, 0], src[:, None], reverse=True)
+    return Questions.of(src, dst)
+
+
 class ExtraScorer:
     """Memory is frozen within a window, so a batch can be scored again against it."""
 
     def __init__(self, workspace: Workspace, pairs: ExtraPairs) -> None:
         self.workspace, self.outcomes = workspace, Outcomes()
-        self.loader = workspace.loader(pairs.candidates, sources=pairs.sources)
+        self.loader = workspace.loader(partial(extra_questions, workspace, pairs))
 
     @torch.no_grad()
     def score(self, batch: EventBatch, memory: NodeMemory | None) -> None:

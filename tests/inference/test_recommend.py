@@ -28,7 +28,7 @@ def test_the_best_are_those_of_a_stable_sort_however_the_columns_are_cut(values,
     scores, places = torch.tensor([values]), torch.arange(len(values))
     first, second = (Best.of(scores[:, part], part, count) for part in places.tensor_split(2))
     expected = sorted(range(len(values)), key=lambda place: -values[place])[:count]
-    assert second.merged(first, count).places[0].tolist() == expected
+    assert second.merged(first, count).nodes[0].tolist() == expected
 
 
 def test_a_shortlist_reports_its_true_recall(dataset, events, tmp_path):

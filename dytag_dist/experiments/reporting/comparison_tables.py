@@ -7,7 +7,7 @@ from typing import Any
 
 from dytag_dist.experiments.comparing.results import TABLES, Cell, Results, Row
 from dytag_dist.experiments.comparing.significance import LEVEL, Verdict, verdicts
-from dytag_dist.experiments.reporting.run_figures import RULE_TITLES, metric_title
+from dytag_dist.experiments.reporting.run_figures import metric_title, rule_title
 from dytag_dist.experiments.reporting.tables import Strong, Table, as_latex, as_markdown
 from dytag_dist.spreadsheets import as_csv
 
@@ -74,7 +74,10 @@ def _result_table(results: Results, metrics: list[str]) -> Table:
     for rule in results.rules:
         found = (results.rule_figure(rule, *column) for column in columns)
         rows.append(
-            [f"Rule: {RULE_TITLES[rule]}", *("–" if each is None else f"{100 * each:.2f}" for each in found)]
+            [
+                f"Rule: {_rule_title(results, rule)}",
+                *("–" if each is None else f"{100 * each:.2f}" for each in found),
+            ]
         )
     notes = [*_notes(results), *_rule_notes(results, columns)]
     title = f"{results.task.replace('_', ' ').capitalize()}, {results.period} period"
@@ -82,6 +85,11 @@ def _result_table(results: Results, metrics: list[str]) -> Table:
         return Table(f"{title}: {metric_title(metrics[0])}", ["", *results.datasets], rows, notes=notes)
     header = ["", *(metric_title(metric) for _, metric in columns)]
     return Table(title, header, rows, ["", *(dataset for dataset, _ in columns)], notes)
+
+
+def _rule_title(results: Results, rule: str) -> str:
+    usual = results.runs[results.reference_of(results.rows[0]), results.datasets[0]][0]
+    return rule_title(rule, usual.conditions.get("task.rank"))
 
 
 def _rule_notes(results: Results, columns: list[tuple[str, str]]) -> Iterator[str]:
@@ -94,7 +102,8 @@ def _rule_notes(results: Results, columns: list[tuple[str, str]]) -> Iterator[st
         found = {row.label: values(results.runs[row, dataset], metric) for row in rows}
         if behind := [label for label, each in found.items() if each and fmean(each) <= best]:
             who = "every row" if len(behind) == len(rows) > 1 else "; ".join(behind)
-            yield f'No better than "{RULE_TITLES[rule]}" on {dataset}, by {metric_title(metric)}: {who}.'
+            title = _rule_title(results, rule)
+            yield f'No better than "{title}" on {dataset}, by {metric_title(metric)}: {who}.'
 
 
 def _column(results: Results, dataset: str, metric: str) -> list[str]:

@@ -19,9 +19,10 @@ from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.experiments.reporting.page import PageSection
 from dytag_dist.experiments.reporting.tables import Strong, Table
 from dytag_dist.graph.batches import EventBatch, as_tensor
+from dytag_dist.graph.queries import Questions
 from dytag_dist.runs.checkpoints import Checkpoint
 from dytag_dist.store.memory import NodeMemory
-from dytag_dist.tasks.ranking import Ranking, standings
+from dytag_dist.tasks.ranking import RankedEnd, Ranking, ranked_ends, ranks_by_default, standings
 from dytag_dist.tasks.registry import TASKS
 from dytag_dist.tasks.rules import SimpleRules
 from dytag_dist.training.evaluator import Evaluator
@@ -31,15 +32,17 @@ _TITLE = "Example lists"
 _EXAMPLES, _TOP = 4, 10
 _FIRST_EVENTS, _REPLAYED_EVENTS = 10_000, 100_000  # of the period, and before it
 _SECONDS, _BLOCK = 2.0, 500  # for one list; candidates between two looks at the clock
+_WIDE_BLOCK = 1 << 14  # for a model whose candidates cost little
 _CHARACTERS = 90
 
 
 @dataclass(frozen=True)
 class Example:
     event: int
-    history: list[int]  # the source's latest events, newest first
+    end: RankedEnd
+    history: list[int]  # the asker's latest events, newest first
     top: list[int]  # nodes
-    above: int  # rivals that beat the true destination
+    above: int  # rivals that beat the true node
     tied: int
     scored: int  # rivals
     rivals: int
@@ -48,7 +51,8 @@ class Example:
 def example_section(config: Config, checkpoint: Checkpoint, control: Control) -> PageSection:
     if not TASKS[config.task.name].has_rules:
         return PageSection(_TITLE)
-    config = with_changes(config, {"eval.candidates": "all", "eval.ranked_events": _EXAMPLES})
+    count = _EXAMPLES // len(ranked_ends(config))
+    config = with_changes(config, {"eval.candidates": "all", "eval.ranked_events": count})
     group = WorkerGroup.join(config.cluster.device)
     workspace = open_workspace(config, group)
     workspace.require_fit(checkpoint)
@@ -57,7 +61,7 @@ def example_section(config: Config, checkpoint: Checkpoint, control: Control) ->
     examples = list(find_examples(Evaluator(workspace, Coordinator(control, group)), period))
     note = f"Events drawn at random from the start of the {period} period. Bold is what really came next."
     if config.eval.exclude_linked:
-        note += " Destinations that the source had already linked to are left out."
+        note += " Nodes that the asker was already linked with are left out."
     if workspace.model.state and workspace.splits.periods[period].start > _REPLAYED_EVENTS:
         note += f" Node memory holds only the {_REPLAYED_EVENTS:,} events before the period."
     return PageSection(_TITLE, _tables(workspace, examples), note=note if examples else "")
@@ -65,9 +69,11 @@ def example_section(config: Config, checkpoint: Checkpoint, control: Control) ->
 
 def find_examples(evaluator: Evaluator, period: str) -> Iterator[Example]:
     workspace, periods = evaluator.workspace, evaluator.workspace.splits.periods
-    ranking = Ranking(workspace.config, workspace.graph, workspace.stream)
-    rules = SimpleRules(workspace.graph, workspace.stream, workspace.cache, ranking.ranked)
-    chosen = ranking.sample(as_tensor(periods[period][:_FIRST_EVENTS]))
+    rankings = workspace.task.rankings(selecting=False)
+    rules = [
+        SimpleRules(workspace.graph, workspace.stream, workspace.cache, each.ranked) for each in rankings
+    ]
+    chosen = rankings[0].sample(as_tensor(periods[period][:_FIRST_EVENTS]))
     start = max(0, periods[period].start - _REPLAYED_EVENTS)
     memory = evaluator.replay(start)
     reached: Iterable[EventBatch] = [EventBatch(chosen, 0)]
@@ -78,7 +84,8 @@ def find_examples(evaluator: Evaluator, period: str) -> Iterator[Example]:
         )
     for batch in reached:
         for event in chosen[torch.isin(chosen, batch.events)].tolist():
-            yield _example(workspace, ranking, rules, EventBatch(torch.tensor([event]), batch.window), memory)
+            for asked in zip(rankings, rules, strict=True):
+                yield _example(workspace, *asked, EventBatch(torch.tensor([event]), batch.window), memory)
 
 
 @torch.no_grad()
@@ -87,16 +94,16 @@ def _example(
 ) -> Example:
     """The simple rules' favourites are scored first, so that a slow model can stop early."""
     event, stream = batch.events, workspace.stream
-    source, true, now = ranking.asking[event], ranking.ranked[event], stream.time[event]
+    asker, true, now = ranking.asking[event], ranking.ranked[event], stream.time[event]
     rivals = ranking.catalogue[ranking.is_rival(event)[0]]
-    places = (-rules.scores(source, now, rivals[None])[:, 0]).argsort(stable=True).argsort()
+    places = (-rules.scores(asker, now, rivals[None])[:, 0]).argsort(stable=True).argsort()
     nodes = torch.cat([true, rivals[places.amin(0).argsort(stable=True)]])
     found: list[Tensor] = []
     deadline = time.monotonic() + _SECONDS
-    for block in nodes.split(_BLOCK):
+    for block in nodes.split(_WIDE_BLOCK if ranks_by_default(workspace.config) else _BLOCK):
         if found and time.monotonic() > deadline:
             break
-        loader = workspace.loader(partial(_only, block[None]))
+        loader = workspace.loader(partial(_only, Questions.of(asker, block[None], ranking.end == "source")))
         for inputs in loader.over([batch], memory):
             logits = inputs.score(workspace.model.eval()).logits
             assert logits is not None
@@ -105,14 +112,21 @@ def _example(
     above, tied = standings(scores, torch.ones(len(scores) - 1, dtype=torch.bool)).tolist()
     nodes, order = nodes[: len(scores)].sort()  # so that no tie favours the true node
     top = nodes[(-scores[order]).argsort(stable=True)[:_TOP]]
-    history = stream.latest(source, now, _TOP).events[0]
+    history = stream.latest(asker, now, _TOP).events[0]
     return Example(
-        int(event), history[history >= 0].tolist(), top.tolist(), above, tied, len(scores) - 1, len(rivals)
+        int(event),
+        ranking.end,
+        history[history >= 0].tolist(),
+        top.tolist(),
+        above,
+        tied,
+        len(scores) - 1,
+        len(rivals),
     )
 
 
-def _only(candidates: Tensor, events: Tensor) -> Tensor:
-    return candidates
+def _only(asked: Questions, events: Tensor) -> Questions:
+    return asked
 
 
 def _tables(workspace: Workspace, examples: list[Example]) -> list[Table]:
@@ -125,8 +139,10 @@ def _tables(workspace: Workspace, examples: list[Example]) -> list[Table]:
         return dataset.manifest.time.show(graph.time[event].item())
 
     for example in examples:
-        source, true = int(graph.src[example.event]), int(graph.dst[example.event])
-        earlier = [[when(e), names[int(graph.src[e] + graph.dst[e]) - source]] for e in example.history]
+        ends = {"source": int(graph.src[example.event]), "destination": int(graph.dst[example.event])}
+        true = ends.pop(example.end)
+        ((role, asker),) = ends.items()
+        earlier = [[when(e), names[int(graph.src[e] + graph.dst[e]) - asker]] for e in example.history]
         earlier = earlier or [["", "No earlier event"]]
         top = [
             [str(rank), (Strong if node == true else str)(names[node])]
@@ -136,14 +152,14 @@ def _tables(workspace: Workspace, examples: list[Example]) -> list[Table]:
         place = f"{example.above + 1:,}" + f" to {example.above + example.tied + 1:,}, tied," * bool(
             example.tied
         )
-        notes = [f"The true destination stood at place {place} of {example.scored + 1:,}: {names[true]}"]
+        notes = [f"The true {example.end} stood at place {place} of {example.scored + 1:,}: {names[true]}"]
         if example.scored < example.rivals:
             notes.append(
                 f"To save time, only the simple rules' favourites among {example.rivals + 1:,} were scored."
             )
-        header = ["Time", "The source's latest partners", "Place", "The model's list"]
+        header = ["Time", f"The {role}'s latest partners", "Place", "The model's list"]
         tables.append(
-            Table(f"For {names[source]}, at {when(example.event)}", header, rows, notes=notes, text_columns=4)
+            Table(f"For {names[asker]}, at {when(example.event)}", header, rows, notes=notes, text_columns=4)
         )
     return tables
 

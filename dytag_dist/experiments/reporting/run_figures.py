@@ -5,7 +5,7 @@ from typing import Any
 
 from dytag_dist.config.evaluation import SLICE_MEANINGS
 
-RULE_TITLES = {
+_RULE_TITLES = {
     "popular": "popular lately",
     "repeat": "repeat the last partners",
     "covisitation": "co-visitation",
@@ -16,6 +16,11 @@ _SHORT_NAMES = {
     "tgb_mrr": "TGB's MRR",
 }
 _CLEAR = 2  # standard errors
+
+
+def rule_title(rule: str, rank: str | None) -> str:
+    """`rank` is the end that was ranked."""
+    return "most active lately" if (rule, rank) == ("popular", "source") else _RULE_TITLES[rule]
 
 
 def metric_title(metric: str) -> str:
@@ -33,7 +38,7 @@ def overall_rows(metrics: dict[str, Any], periods: Iterable[str]) -> tuple[list[
     for period in measured_periods(metrics):
         rows[period, metrics["model"]] = metrics[period][whole]
         for rule, figures in metrics.get("baselines", {}).items() if period in periods else ():
-            rows[period, RULE_TITLES[rule]] = figures[period][whole]
+            rows[period, rule_title(rule, metrics.get("rank"))] = figures[period][whole]
     names = [name for name in _names(rows.values()) if name not in COUNTS]
     return names, [[*where, *_numbers(figures, names)] for where, figures in rows.items()]
 
@@ -60,15 +65,21 @@ def _numbers(figures: dict[str, Any], names: list[str]) -> list[str]:
 
 
 def method_notes(metrics: dict[str, Any]) -> list[str]:
-    notes = []
+    notes, rank = [], metrics.get("rank", "destination")
+    asker, end = ("destination", "source") if rank == "source" else ("source", "destination")
     if "negatives" in metrics:
-        notes.append(
-            f"AP, AUC and accuracy are against {metrics['negatives']} negatives, one for each event."
-        )
+        false = f"random false {end}s" if rank != "destination" else "random negatives"
+        false = false if metrics["negatives"] == "random" else f"{metrics['negatives']} negatives"
+        notes.append(f"AP, AUC and accuracy are against {false}, one for each event.")
     if count := metrics.get("candidates"):
-        rivals = f"all {metrics['catalogue']:,}" if count == "all" else f"{count:,} false"
-        only_new = ", for new links only: the source's earlier ones are left out"
-        notes.append(f"Ranks are against {rivals} destinations{only_new * metrics.get('exclude_linked', 0)}.")
+        template = "all {:,} {}s" if count == "all" else "{:,} false {}s"
+        rivals = template.format(metrics.get("catalogue", count), end)
+        if rank == "both":
+            rivals, asker = f"{rivals} and {template.format(metrics['source_candidates'], 'source')}", "asker"
+        only_new = f", for new links only: the {asker}'s earlier ones are left out"
+        notes.append(f"Ranks are against {rivals}{only_new * metrics.get('exclude_linked', 0)}.")
+        if rank == "both":
+            notes.append("Both ends are pooled: each event is ranked from either end, and counts twice.")
     return notes
 
 
@@ -77,7 +88,9 @@ def rule_verdict(metrics: dict[str, Any]) -> tuple[bool, str] | None:
     if not metrics.get("margins"):
         return None
     period = measured_periods(metrics)[-1]
-    margins = {RULE_TITLES[rule]: periods[period] for rule, periods in metrics["margins"].items()}
+    margins = {
+        rule_title(rule, metrics.get("rank")): periods[period] for rule, periods in metrics["margins"].items()
+    }
     measure = "mrr" if all("mrr" in each for each in margins.values()) else "auc"
     found: dict[str, list[str]] = {"loses to": [], "ties with": [], "beats": []}
     for title, each in sorted(margins.items(), key=lambda item: item[1][measure]["difference"]):

@@ -1,0 +1,103 @@
+"""Lists of the default model, and lists of sources."""
+
+import logging
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dytag_dist as dytag
+from dytag_dist.cli import main
+from dytag_dist.errors import ConfigError
+from dytag_dist.inference import ranking, worker
+from tests.support.inference import assert_close, evaluation_scores, short_run
+
+COLUMNS, SPREAD = ["src", "dst", "time"], {"model.evidence": "spread"}
+
+
+def allowed_pairs(events, queries, asking, ranked, exclude_linked):
+    rows = []
+    for asker, time in queries[[asking, "time"]].drop_duplicates().to_numpy():
+        earlier = events[events["time"] < time]
+        linked = {*earlier.loc[earlier[asking] == asker, ranked]}
+        barred = ({asker} - linked) | (linked if exclude_linked else set())
+        rows += [(asker, node, time) for node in sorted({*earlier[ranked]} - barred)]
+    return pd.DataFrame(rows, columns=[asking, ranked, "time"])
+
+
+@pytest.mark.parametrize("exclude_linked", [False, True])
+@pytest.mark.parametrize(
+    ("model", "rank"),
+    [("moment_pair", "destination"), *((name, "source") for name in ("moment_pair", "tgn", "edgebank"))],
+)
+def test_lists_at_many_times_hold_what_predict_scores(
+    model, rank, exclude_linked, dataset, events, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(ranking, "_SHARED_COLUMNS", 7)
+    monkeypatch.setattr(worker, "_SPREAD_ASKERS", 5)
+    run = short_run(
+        dataset, tmp_path, model, {"task.rank": rank} | (SPREAD if model == "moment_pair" else {})
+    )
+    asking, ranked = ("dst", "src") if rank == "source" else ("src", "dst")
+    queries = events[[asking, "time"]][::11].drop_duplicates()
+    queries.loc[999] = ["new", events["time"].max()]
+    expected = run.predict(allowed_pairs(events, queries, asking, ranked, exclude_linked))
+    options = {"sources": rank == "source", "exclude_linked": exclude_linked}
+    whole = run.recommend(queries, top=99, **options)
+    assert list(whole) == [asking, "time", "rank", ranked, "score", f"{asking}_unseen"]
+    both = whole.merge(expected, on=COLUMNS)
+    assert len(both) == len(whole) == len(expected)
+    assert_close(both["score_x"], both["score_y"])
+    assert whole.groupby([asking, "time"])["score"].is_monotonic_decreasing.all()
+    short = run.recommend(queries, top=9, shortlist=9, **options)
+    both = short.merge(expected, on=COLUMNS)
+    assert len(both) == len(short.drop_duplicates(COLUMNS)) == (whole["rank"] <= 9).sum()
+    assert_close(both["score_x"], both["score_y"])
+
+
+@pytest.mark.parametrize("rank", ["destination", "source", "both"])
+def test_predict_asks_as_evaluation_does(rank, dataset, events, tmp_path):
+    run = short_run(dataset, tmp_path, "moment_pair", SPREAD | {"task.rank": rank})
+    assert_close(run.predict(events[COLUMNS])["score"], evaluation_scores(run))
+
+
+def test_an_embedding_is_the_askers_whatever_else_is_asked(dataset, events, tmp_path):
+    run = short_run(dataset, tmp_path, "moment_pair", SPREAD)
+    together, in_threes = run.embed(), dytag.load_run(run.path, {"eval.batch_size": 3}).embed()
+    vectors = np.stack(together["embedding"])
+    assert_close(np.stack(in_threes["embedding"]), vectors)
+    assert len(np.unique(vectors, axis=0)) == len({*events["src"], *events["dst"]})
+
+
+def test_a_wide_shortlist_follows_walks_and_ignores_other_rows(tmp_path):
+    """Each club of users shares its own six items, so all that is worth listing is within a walk."""
+    random = np.random.default_rng(0)
+    user = random.integers(200, size=3000)
+    item = user % 50 * 6 + random.integers(6, size=3000)
+    events = pd.DataFrame(
+        {"src": [f"u{n}" for n in user], "dst": [f"i{n}" for n in item], "time": range(3000)}
+    )
+    dytag.import_dataset(events, tmp_path / "data")
+    run = short_run(tmp_path / "data", tmp_path / "run", "moment_pair", SPREAD)
+    queries = events[["src", "time"]][-30:]
+    lists = run.recommend(queries, top=100, shortlist=100)
+    for (asker, time), listed in lists.groupby(["src", "time"])["dst"]:
+        club = events["dst"][(user % 50 == int(asker[1:]) % 50) & (events["time"] < time)]
+        assert {*club} <= {*listed}
+    alone = run.recommend(queries[-1:], top=100, shortlist=100)
+    assert {*alone["dst"]} == {*lists["dst"][-100:]}
+    assert not alone.attrs and lists.attrs["recall_queries"] == 2
+    exact, short = (run.recommend(queries, shortlist=size, recall_queries=30) for size in (None, 20))
+    assert short.attrs["shortlist_recall"] == len(short.merge(exact, on=COLUMNS)) / len(exact)
+
+
+def test_the_command_lists_sources_and_warns_of_an_untrained_end(run_of, events, tmp_path, caplog):
+    run, queries, out = run_of("moment_pair"), tmp_path / "queries.csv", tmp_path / "out.csv"
+    queries.write_text(f"item,time\nn3,{events['time'].max()}\n")
+    with caplog.at_level(logging.WARNING):
+        assert not main(["recommend", run.path, str(queries), str(out), "--sources", "--dst", "item"])
+    assert "train with task.rank=source or task.rank=both" in caplog.text
+    answers = pd.read_csv(out)
+    assert len(answers) == 10 and {*answers["src"]} <= {*events["src"]} and {*answers["dst"]} == {"n3"}
+    with pytest.raises(ConfigError, match="--sources"):
+        run.recommend(queries, dst="item")
