@@ -1,7 +1,7 @@
 """Predict, recommend and embed through the Python API, from a table of ids to a DataFrame of answers.
 
 Models have their default sizes. Their weights come from three training steps, which changes no timing. The
-lists of a model that ranks are judged too, so it trains for 300 steps, or for `train.epochs` if that is given.
+lists of a model that ranks are judged too, so it trains for 300 steps, or for `train.epochs` if given.
 """
 
 import secrets

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-SHORTLIST, WIDE_SHORTLIST = 500, 3000  # the second for a model whose candidates cost little
+SHORTLIST, WIDE_SHORTLIST = 500, 2500  # the second for a model whose candidates cost little
 
 
 def load_run(folder: str | Path, changes: Mapping[str, Any] | None = None) -> "Run":

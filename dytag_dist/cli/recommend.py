@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shortlist",
         type=int,
         metavar="N",
-        help="candidates scored a query (default: 3000 for moment_pair, else 500)",
+        help="candidates scored a query (default: 2500 for moment_pair, else 500)",
     )
     size.add_argument("--exact", action="store_true", help="score every candidate")
     group.add_argument("--recall-queries", type=int, metavar="N", help="measure the shortlist on so many")

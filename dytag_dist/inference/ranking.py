@@ -1,7 +1,7 @@
 """The best nodes of the catalogue for some askers."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from dytag_dist.inference.best import Best
 from dytag_dist.inference.catalogue import Catalogue
 from dytag_dist.inference.scorer import Scorer
 from dytag_dist.inference.shortlist import NarrowShortlist, WideShortlist
+from dytag_dist.inference.text_cells import TextCells
 from dytag_dist.models.layers.decoder import PairDecoder
 
 ASKERS_AT_ONCE = 4096
@@ -24,8 +25,13 @@ class Ranker:
     """Askers come in time order. They all have one time, unless the model spreads."""
 
     def __init__(self, scorer: Scorer, catalogue: Catalogue, top: int, shortlist: int) -> None:
-        self.scorer, self.catalogue, self.top = scorer, catalogue, top
-        self.shortlist = (WideShortlist if scorer.spreads else NarrowShortlist)(catalogue, shortlist)
+        self.scorer, self.catalogue, self.top, self._size = scorer, catalogue, top, shortlist
+
+    @cached_property
+    def shortlist(self) -> NarrowShortlist | WideShortlist:
+        if self.scorer.spreads:
+            return WideShortlist(self.catalogue, TextCells(self.scorer.loaded, self.catalogue), self._size)
+        return NarrowShortlist(self.catalogue, self._size)
 
     def exact(self, askers: Tensor, times: Tensor) -> Best:
         """Scores the whole catalogue, a block at a time."""
@@ -48,7 +54,7 @@ class Ranker:
 
     def shortlisted(self, askers: Tensor, times: Tensor) -> Best:
         """Scores only the nodes that the graph alone makes most likely."""
-        width = self.shortlist.size if self.scorer.spreads else len(self.catalogue.nodes)
+        width = self._size if self.scorer.spreads else len(self.catalogue.nodes)
         rows, found = max(1, _SCORES_AT_ONCE // width), []
         for part, moments in zip(askers.split(rows), times.split(rows), strict=True):
             listed = self.shortlist.of(part, moments)

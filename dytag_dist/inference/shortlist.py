@@ -10,6 +10,7 @@ from dytag_dist.graph.lookups import flat
 from dytag_dist.graph.stream import Stream
 from dytag_dist.inference.best import Best
 from dytag_dist.inference.catalogue import Catalogue
+from dytag_dist.inference.text_cells import Cells, TextCells
 
 _PARTNERS = 256  # an asker's own latest, which come before all others
 _WALK = (
@@ -24,6 +25,7 @@ _WIDE_PARTNERS, _WIDE_PEERS, _WIDE_PLACES = 16, 48, 8
 _BY_PLACE = 0.1 + 0.7 ** abs(np.arange(-_WIDE_PLACES, _WIDE_PLACES + 1))
 _SAMPLED_EVENTS = 4  # for each slot of the list, at each doubling of their age
 _POPULARITY = 30.0  # what the events of each doubling weigh together, where a walk weighs at most 1
+_TEXT_SHARE, _TEXT_WEIGHT = 0.4, 10.0  # of the list that near texts take, and what puts them there
 
 
 class NarrowShortlist:
@@ -63,8 +65,8 @@ def _add_shares(priors: Tensor, pool: Tensor, nodes: Tensor, weight: float) -> N
 class WideShortlist:
     """Thousands, for a model whose candidates cost little. No query's work grows with the catalogue."""
 
-    def __init__(self, catalogue: Catalogue, size: int) -> None:
-        self.catalogue, self.size = catalogue, size
+    def __init__(self, catalogue: Catalogue, texts: TextCells, size: int) -> None:
+        self.catalogue, self.texts, self.size = catalogue, texts, size
         self._priors = np.zeros(len(catalogue.firsts), np.float32)  # all 0 again after each asker
         self._touched = np.empty(len(catalogue.firsts) + 1, np.int64)
 
@@ -74,9 +76,10 @@ class WideShortlist:
         rows, nodes = catalogue.left_out(askers, times)
         bounds = np.r_[0, np.bincount(rows.numpy(), minlength=len(askers)).cumsum()]
         lists = np.full((len(askers), self.size), -1)
-        known = map(flat, (catalogue.ranked, catalogue.firsts, catalogue.arrivals))
+        known = flat(catalogue.ranked), flat(catalogue.firsts), flat(catalogue.arrivals)
         asked = (flat(askers), flat(stream.cuts(times)), bounds, flat(nodes[rows.argsort()]))
-        _fill_lists(stream.adjacency, *known, *asked, self._priors, self._touched, lists)
+        near = self.texts.cells, self.texts.nearest(askers, times).numpy()
+        _fill_lists(stream.adjacency, *known, *asked, *near, self._priors, self._touched, lists)
         return torch.from_numpy(lists)
 
 
@@ -90,6 +93,8 @@ def _fill_lists(
     cuts: np.ndarray,
     bounds: np.ndarray,
     left_out: np.ndarray,
+    cells: Cells,
+    nearest: np.ndarray,
     priors: np.ndarray,
     touched: np.ndarray,
     lists: np.ndarray,
@@ -99,6 +104,11 @@ def _fill_lists(
         cut, barred = cuts[row], left_out[bounds[row] : bounds[row + 1]]
         priors[barred] = -np.inf  # so they never count as touched
         count = _add_popular(ranked, cut, _SAMPLED_EVENTS * size, priors, touched)
+        room = int(_TEXT_SHARE * size)
+        for cell in nearest[row][nearest[row] >= 0]:
+            members = cells.arrivals[cells.starts[cell] : cells.starts[cell + 1]]
+            for event in members[: np.searchsorted(members, cut)][::-1][:room]:
+                count, room = _add(priors, touched, count, ranked[event], _TEXT_WEIGHT), room - 1
         reached = touched[: _add_walks(graph, asker, cut, priors, touched, count)]
         nodes = reached[firsts[reached] < cut]
         if len(nodes) > size:

@@ -1,6 +1,7 @@
 """Lists of the default model, and lists of sources."""
 
 import logging
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import dytag_dist as dytag
 from dytag_dist.cli import main
 from dytag_dist.errors import ConfigError
 from dytag_dist.inference import ranking, worker
-from tests.support.inference import assert_close, evaluation_scores, short_run
+from tests.support.inference import assert_close, evaluation_scores, events_frame, short_run
 
 COLUMNS, SPREAD = ["src", "dst", "time"], {"model.evidence": "spread"}
 
@@ -56,9 +57,10 @@ def test_lists_at_many_times_hold_what_predict_scores(
 
 
 @pytest.mark.parametrize("rank", ["destination", "source", "both"])
-def test_predict_asks_as_evaluation_does(rank, dataset, events, tmp_path):
+def test_predict_asks_from_the_source_unless_only_sources_were_trained_for(rank, dataset, events, tmp_path):
     run = short_run(dataset, tmp_path, "moment_pair", SPREAD | {"task.rank": rank})
-    assert_close(run.predict(events[COLUMNS])["score"], evaluation_scores(run))
+    is_forward = np.allclose(run.predict(events[COLUMNS])["score"], evaluation_scores(run), atol=2e-6)
+    assert is_forward == (rank != "source")
 
 
 def test_an_embedding_is_the_askers_whatever_else_is_asked(dataset, events, tmp_path):
@@ -89,6 +91,26 @@ def test_a_wide_shortlist_follows_walks_and_ignores_other_rows(tmp_path):
     assert not alone.attrs and lists.attrs["recall_queries"] == 2
     exact, short = (run.recommend(queries, shortlist=size, recall_queries=30) for size in (None, 20))
     assert short.attrs["shortlist_recall"] == len(short.merge(exact, on=COLUMNS)) / len(exact)
+
+
+def test_a_wide_shortlist_finds_like_nodes_that_no_walk_reaches(tmp_path):
+    """Every item has one user of its own, and the features of one of 15 kinds."""
+    items, kinds = [f"i{n}" for n in range(600)], np.arange(600) % 15
+    events = pd.DataFrame({"src": [f"u{n}" for n in range(600)], "dst": items, "time": range(600)})
+    nodes = pd.DataFrame({"id": items, "kind": np.eye(15)[kinds].tolist()})
+    dytag.import_dataset(events, tmp_path / "data", nodes=nodes, node_features="kind")
+    run = short_run(tmp_path / "data", tmp_path / "run", "moment_pair", SPREAD)
+    for user, time in ((3, 600), (22, 450)):
+        listed = run.recommend(pd.DataFrame({"src": [f"u{user}"], "time": [time]}), top=100, shortlist=100)
+        assert {*items[user % 15 : time : 15]} <= {*listed["dst"]} <= {*items[:time]}
+
+
+def test_no_append_changes_a_wide_shortlist(dataset, events, tmp_path):
+    copy, queries = shutil.copytree(dataset, tmp_path / "copy"), events[["src", "time"]][::9]
+    run = short_run(copy, tmp_path / "run", "moment_pair", SPREAD)
+    before = run.recommend(queries, top=8, shortlist=8)
+    dytag.import_dataset(events_frame(80, nodes=40, seed=1, since=1000), copy, append=True)
+    pd.testing.assert_frame_equal(run.recommend(queries, top=8, shortlist=8), before)
 
 
 def test_the_command_lists_sources_and_warns_of_an_untrained_end(run_of, events, tmp_path, caplog):

@@ -15,7 +15,7 @@ from dytag_dist.runs.run_folder import RunFolder
 from tests.support.runs import open_workspace, tiny_config, train
 
 WHOLE = {"train.max_steps": 3, "eval.candidates": "all"}
-SPREAD = {"model.evidence": "spread"}
+SPREAD = {"model.evidence": "spread", "model.hidden": 32}  # wide enough for no ties
 
 
 @pytest.fixture(scope="module")
