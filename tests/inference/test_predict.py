@@ -68,7 +68,7 @@ def test_mean_messages_replay_as_in_evaluation(dataset, events, tmp_path):
 
 def test_a_published_run_predicts_strictly_or_not_at_all(dataset, events, tmp_path):
     run = short_run(dataset, tmp_path / "a", "tgn", {"protocol": "published"})
-    strict = dytag.make_config(run.config, {"protocol": "strict"})
+    strict = dytag.make_config(run.config, {"protocol": "strict", "split.withheld_nodes": 0})
     assert_close(run.predict(events)["score"], evaluation_scores(run, strict))
     leaky = short_run(
         dataset, tmp_path / "b", "moment", {"protocol": "published", "model.batch_attention": True}
