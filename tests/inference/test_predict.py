@@ -77,12 +77,13 @@ def test_a_published_run_predicts_strictly_or_not_at_all(dataset, events, tmp_pa
         leaky.predict(events)
 
 
-def test_an_unseen_node_scores_as_it_will_once_appended(tmp_path):
+@pytest.mark.parametrize(("model", "changes"), [("tgn", {}), ("moment_pair", {"model.evidence": "spread"})])
+def test_an_unseen_node_scores_as_it_will_once_appended(model, changes, tmp_path):
     events, dataset = events_frame(60), tmp_path / "dataset"
     nodes = pd.DataFrame({"id": ["n0", "n1", "idle"], "about": ["red", "green", "blue"]})
     dytag.import_dataset(events, dataset, bipartite=False, nodes=nodes, node_text="about")
     run = short_run(
-        dataset, tmp_path / "run", "tgn", {"data.encoder": save_tiny_encoder(tmp_path / "encoder")}
+        dataset, tmp_path / "run", model, changes | {"data.encoder": save_tiny_encoder(tmp_path / "encoder")}
     )
     end = events["time"].max() + 1
     queries = pd.DataFrame({"src": "n0", "dst": ["idle", "told", "blank", "n1"], "time": end})

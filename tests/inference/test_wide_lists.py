@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 
 import dytag_dist as dytag
+from dytag_dist.api import training
 from dytag_dist.cli import main
+from dytag_dist.distributed.control import Control
 from dytag_dist.errors import ConfigError
 from dytag_dist.inference import ranking, worker
 from tests.support.inference import assert_close, evaluation_scores, events_frame, short_run
@@ -111,6 +113,17 @@ def test_no_append_changes_a_wide_shortlist(dataset, events, tmp_path):
     before = run.recommend(queries, top=8, shortlist=8)
     dytag.import_dataset(events_frame(80, nodes=40, seed=1, since=1000), copy, append=True)
     pd.testing.assert_frame_equal(run.recommend(queries, top=8, shortlist=8), before)
+
+
+def test_workers_give_one_workers_lists(dataset, events, tmp_path, gloo, monkeypatch):
+    run, queries = short_run(dataset, tmp_path, "moment_pair", SPREAD), events[["src", "time"]][::9]
+    options = {"top": 4, "shortlist": 12, "recall_queries": 9}
+    alone = [run.recommend(each, **options) for each in (queries, queries[-1:])]
+    monkeypatch.setattr(training, "run_job", lambda job, _: gloo.run(2, job, Control())[0])
+    for each, expected in zip((queries, queries[-1:]), alone, strict=True):
+        shared = run.recommend(each, **options)
+        pd.testing.assert_frame_equal(shared, expected)
+        assert shared.attrs == expected.attrs
 
 
 def test_the_command_lists_sources_and_warns_of_an_untrained_end(run_of, events, tmp_path, caplog):
