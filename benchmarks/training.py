@@ -29,8 +29,8 @@ from dytag_dist.training.workspace import Workspace, open_workspace
 
 Mode = Literal["training", "evaluation", "ranking"]
 
-LINK_MODELS = [name for name in MODELS if not model_class(name).static]
-DEFAULT_MODEL = Config().model.name
+DEFAULT_MODEL = Config().model.name  # which no paper sizes; `accuracy` and `planning` time it
+LINK_MODELS = [name for name in MODELS if not model_class(name).static and name != DEFAULT_MODEL]
 # Beside `model.dim`, where a model has these keys. The teacher reads the events once, before any step.
 SIZES = {"token_dim": 128, "hidden": 512, "distillation": 0}
 BATCH, RANKING_BATCH = 256, 8
@@ -44,7 +44,7 @@ PEERS = {
     "tpnet": "benchmarks.tgm_models:TGMTPNet",
     "edgebank": "benchmarks.tgm_models:TGMEdgeBank",
 }
-SIBLINGS = {"moment_pair": "moment", "mpfa": "tgn"}  # without a peer, these stand beside one of our own
+SIBLINGS = {"mpfa": "tgn"}  # without a peer, these stand beside one of our own
 
 
 def paper_settings(model: str, batch_size: int | None = None) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def peer_steps(peer: Peer, workspace: Workspace, mode: Mode = "training", precis
 def _candidates(workspace: Workspace, mode: Mode) -> Callable[[Tensor], Tensor]:
     if mode == "ranking":
         return Ranking(workspace.config, workspace.graph, workspace.stream).nodes
-    return partial(workspace.task.training_candidates, epoch=0)
+    return lambda events: workspace.task.training_candidates(events, 0).candidates[:, :2]
 
 
 def contenders(bench: Bench, dataset: str, model: str, mode: Mode) -> dict[str, Steps]:
@@ -146,7 +146,7 @@ def _compare(mode: Mode, models: list[str], bench: Bench) -> Iterator[Row]:
 
 training = partial(_compare, "training", LINK_MODELS)
 evaluation = partial(_compare, "evaluation", LINK_MODELS)
-ranking = partial(_compare, "ranking", [DEFAULT_MODEL, "moment", "tgn", "mpfa"])
+ranking = partial(_compare, "ranking", ["moment", "tgn", "mpfa"])
 
 
 def products(bench: Bench) -> Iterator[Row]:

@@ -19,6 +19,7 @@ from dytag_dist.runs.resolving import ResolvedRun, for_evaluation, name_unread_s
 from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.runs.stored import StoredRun, mention_newer_data
 from dytag_dist.sizing.workload import too_little_work
+from dytag_dist.tasks.training_negatives import negatives_file
 from dytag_dist.training.worker import evaluate_job, train_job
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,8 @@ def _continue(run: ResolvedRun, held: Lease) -> dict[str, Any]:
     config = run.config
     if run.stored:
         logger.info("resuming %s", run.folder.location)
-    check_paths(config.cluster, [config.data.path], [run.folder.location.url])
+    reads = [config.data.path, *filter(None, [negatives_file(config)])]
+    check_paths(config.cluster, reads, [run.folder.location.url])
     encode_missing(run.data, config.cluster)
     return run_job(partial(train_job, config, lease=held), config.cluster, partial(_advise, config))
 

@@ -12,7 +12,7 @@ _OWN_EVENTS = 64  # of the asker's, from which partners are drawn
 _WALK_PARTNERS, _WALK_PEERS, _WALK_PLACES = 6, 16, 4
 
 
-class Mixture(NamedTuple):
+class DrawShares(NamedTuple):
     """The share of the draws from each source. The rest are uniform, as are those of an empty source."""
 
     walks: float
@@ -31,7 +31,7 @@ class Pool(NamedTuple):
 def draw_negatives(
     graph: Adjacency,
     pool: Pool,
-    mixture: Mixture,
+    mixture: DrawShares,
     askers: np.ndarray,
     true: np.ndarray,
     cuts: np.ndarray,

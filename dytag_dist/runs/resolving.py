@@ -24,6 +24,7 @@ from dytag_dist.tasks.periods import with_date_shares
 from dytag_dist.tasks.ranking import ranks_by_default
 from dytag_dist.tasks.registry import TASKS
 from dytag_dist.tasks.slices import SLICES
+from dytag_dist.tasks.training_negatives import with_pinned_negatives
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +86,7 @@ def resolve(config: Config) -> ResolvedRun:
         config = with_changes(config, _ranking_schedule(config, data.dataset.manifest.events))
     task.check(config, data.dataset.manifest)
     _check_feature_scaling(config, data.dataset)
+    config = with_pinned_negatives(config, data.dataset, stored.config if stored and stored.metrics else None)
     return ResolvedRun(config, data, folder, stored)
 
 

@@ -92,7 +92,7 @@ class Task(ABC):
         """[events, candidates] destinations to score, the true one first."""
 
     @abstractmethod
-    def evaluation_candidates(self, events: Tensor, period: str) -> Tensor:
+    def evaluation_candidates(self, events: Tensor, period: str) -> Questions | Tensor:
         """The same for the "validation" or "test" period."""
 
     def extra_pairs(self, period: str) -> dict[str, ExtraPairs]:

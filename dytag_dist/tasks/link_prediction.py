@@ -47,7 +47,7 @@ class LinkPrediction(Task):
     def training_candidates(self, events: Tensor, epoch: int) -> Questions:
         return self._negatives.questions(events, epoch)
 
-    def evaluation_candidates(self, events: Tensor, period: str) -> Questions | Tensor:  # type: ignore[override]
+    def evaluation_candidates(self, events: Tensor, period: str) -> Questions | Tensor:
         draws, true = self._evaluation_draws(events), self._ranked[events]
         avoided = true if self.config.rules.avoids_true_destination else None
         columns = [true, uniform_negatives(self._pool, draws, avoided)]

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from dytag_dist.data.arrays import GraphArrays
-from dytag_dist.data.cache import MachineCache
 from dytag_dist.graph.adjacency import Adjacency
 from dytag_dist.graph.compiled import compiled
 from dytag_dist.graph.stream import Stream
@@ -43,7 +42,7 @@ class _Counts(NamedTuple):
 class SimpleRules:
     """Counts its way through the stream, so it has to be asked in time order."""
 
-    def __init__(self, graph: GraphArrays, stream: Stream, cache: MachineCache, ranked: Tensor) -> None:
+    def __init__(self, graph: GraphArrays, stream: Stream, ranked: Tensor) -> None:
         """`ranked` is each event's node at the end that is ranked."""
         self._stream, self._ranked = stream, ranked.numpy()
         self._events, self._lists = (graph.src, graph.dst, graph.time), stream.adjacency

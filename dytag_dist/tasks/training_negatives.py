@@ -14,7 +14,7 @@ from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.data.cache import MachineCache
 from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import ConfigError
-from dytag_dist.graph.hard_negatives import Mixture, Pool, draw_negatives
+from dytag_dist.graph.hard_negatives import DrawShares, Pool, draw_negatives
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.lookups import flat
 from dytag_dist.graph.negatives import PastPairs, uniform_negatives
@@ -26,10 +26,10 @@ from dytag_dist.storage import Location
 from dytag_dist.tasks.own_negatives import PIN, OwnNegatives, read_pinned
 
 MIXTURES = {
-    "mixed": Mixture(walks=0.35, popular=0.25, partners=0.15),
-    "walks": Mixture(walks=0.5, popular=0.0, partners=0.0),
-    "popular": Mixture(walks=0.0, popular=0.5, partners=0.0),
-    "partners": Mixture(walks=0.0, popular=0.0, partners=0.5),
+    "mixed": DrawShares(walks=0.35, popular=0.25, partners=0.15),
+    "walks": DrawShares(walks=0.5, popular=0.0, partners=0.0),
+    "popular": DrawShares(walks=0.0, popular=0.5, partners=0.0),
+    "partners": DrawShares(walks=0.0, popular=0.0, partners=0.5),
 }
 _SOFTMAX_COUNT, _BINARY_WEIGHT, _MOST_WEIGHT = 32, 2, 8
 _WORDS = ("random", "historical", *MIXTURES)

@@ -26,7 +26,7 @@ def rule_findings(
 
     def over(chosen: Tensor, ranked: Tensor, width: int, find: Callable[..., Tensor]) -> Tensor:
         """[rules, events, ...] from `find(rules, events)`, with each worker taking a share of each step."""
-        rules, group = SimpleRules(workspace.graph, stream, workspace.cache, ranked), workspace.group
+        rules, group = SimpleRules(workspace.graph, stream, ranked), workspace.group
         steps = chosen.split(group.size * max(1, min(_EVENTS_A_STEP, _PAIRS_A_STEP // width)))
         outcomes = Outcomes()
         for done, step in enumerate(steps, 1):

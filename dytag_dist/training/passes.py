@@ -1,7 +1,6 @@
 """How much an evaluation scores at once."""
 
 import os
-from collections.abc import Callable
 from functools import partial
 
 import psutil
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dytag_dist.graph.batches import as_tensor
+from dytag_dist.graph.queries import Candidates
 from dytag_dist.sizing.hardware import CUDA_CONTEXT_BYTES, Machine
 from dytag_dist.sizing.peak import private_bytes
 from dytag_dist.sizing.probe import Probe
@@ -56,7 +56,7 @@ def _may_grow(workspace: Workspace) -> bool:
     return config.eval.grows_batches and workspace.model.independent and not is_emulated
 
 
-def _pairs_that_fit(workspace: Workspace, candidates: Callable[[Tensor], Tensor], width: int) -> int:
+def _pairs_that_fit(workspace: Workspace, candidates: Candidates, width: int) -> int:
     group = workspace.group
     events = as_tensor(workspace.splits.periods["validation"][-(_PROBED_PAIRS // width) :])
     probed = Probe(workspace).step_memory(events, candidates, training=False).at(len(events))

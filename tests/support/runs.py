@@ -24,9 +24,14 @@ _TINY |= {"distillation": 0.0}  # a teacher reads text, which most test datasets
 
 def tiny_config(dataset, run, model="moment", changes=None):
     """Resolved, in fp32, on the CPU and without dropout."""
-    given = dict(dotted(changes or {}))
-    spreads = model == "moment_pair" and given.get("model.evidence", "spread") == "spread"
-    keys = {"dim", "hidden", "partners"} if spreads else model_class(model).Settings.model_fields
+    keys, given = model_class(model).Settings.model_fields, dict(dotted(changes or {}))
+    own = {key.removeprefix("model."): value for key, value in given.items() if key.startswith("model.")}
+    if (
+        model == "moment_pair"
+        and "task.name" not in given
+        and model_class(model).Settings(**own).evidence == "spread"
+    ):
+        keys = {"dim", "hidden", "partners"}  # the others would select the pairwise form
     settings = {
         "data.path": str(dataset),
         "run.dir": str(run),

@@ -4,11 +4,8 @@ import pytest
 
 import dytag_dist as dytag
 from dytag_dist.config import with_changes
-from dytag_dist.data.dataset import Dataset
 from dytag_dist.errors import ConfigError, DataError, RunError
-from dytag_dist.runs.run_folder import RunFolder
 from dytag_dist.storage import Location
-from dytag_dist.tasks.training_negatives import with_pinned_negatives
 from tests.support.runs import open_workspace, tiny_config
 
 ROWS = "src,dst,time\nu0,i1,0\nu0,i2,60\nu1,i2,100\nu1,i3,9999\n"
@@ -27,12 +24,8 @@ def dataset(tmp_path_factory):
 @pytest.fixture
 def configure(dataset, tmp_path):
     def make(negatives, changes=None):
-        folder = RunFolder(str(tmp_path / "run"))
         settings = {"train.max_steps": 2, "train.negatives": str(negatives), **(changes or {})}
-        config = with_changes(
-            tiny_config(dataset, tmp_path / "plain"), settings | {"run.dir": folder.location.url}
-        )
-        return with_pinned_negatives(config, Dataset.open(dataset), folder.metrics() and folder.config())
+        return tiny_config(dataset, tmp_path / "run", changes=settings)
 
     return make
 
@@ -86,8 +79,8 @@ def test_a_run_notices_a_changed_file_and_once_finished_needs_none(configure, tm
     file.write_text(ROWS + "u2,i2,5\n")
     with pytest.raises(RunError, match=r"train\.negatives was"):
         dytag.train(configure(file, {"train.max_steps": 4}))
-    with pytest.raises(DataError, match="has changed"):  # as on a machine that has yet to read it
-        dytag.train(with_changes(run.config, {"train.max_steps": 4, "cache.dir": str(tmp_path / "other")}))
+    with pytest.raises(DataError, match="has changed"):  # from its stored config
+        dytag.train(with_changes(run.config, {"train.max_steps": 4}))
     file.unlink()
     run = dytag.load_run(run.path, {"cache.dir": str(tmp_path / "empty")})
     assert run.evaluate()["test"] == run.metrics["test"]

@@ -49,7 +49,7 @@ def test_scores_follow_the_definitions_from_earlier_events_alone(sides, end, tmp
         tiny_config(write_stream(tmp_path / "data", src, dst, time, nodes=nodes), tmp_path)
     )
     asking, ranked = (src, dst) if end == "dst" else (dst, src)
-    rules = SimpleRules(workspace.graph, workspace.stream, workspace.cache, getattr(workspace.stream, end))
+    rules = SimpleRules(workspace.graph, workspace.stream, getattr(workspace.stream, end))
     events, twice = np.arange(0, 400, 13), torch.arange(nodes).repeat(31, 2)
     found = rules.scores(torch.tensor(asking[events]), torch.tensor(time[events]), twice)
     assert torch.equal(found[..., :nodes], found[..., nodes:])

@@ -26,7 +26,7 @@ _SHARED_KEYS = (
 )
 _DATASET_KEYS = ("data.path", "data.version")
 # A sweep's points stand on one curve, so they must measure the same thing.
-CONDITION_KEYS = ("protocol", "split.*", "eval.negatives", *RANKING_KEYS)
+CONDITION_KEYS = ("protocol", "split.*", "task.rank", "eval.negatives", *RANKING_KEYS)
 
 
 @dataclass(frozen=True)

@@ -70,9 +70,7 @@ def example_section(config: Config, checkpoint: Checkpoint, control: Control) ->
 def find_examples(evaluator: Evaluator, period: str) -> Iterator[Example]:
     workspace, periods = evaluator.workspace, evaluator.workspace.splits.periods
     rankings = workspace.task.rankings(selecting=False)
-    rules = [
-        SimpleRules(workspace.graph, workspace.stream, workspace.cache, each.ranked) for each in rankings
-    ]
+    rules = [SimpleRules(workspace.graph, workspace.stream, each.ranked) for each in rankings]
     chosen = rankings[0].sample(as_tensor(periods[period][:_FIRST_EVENTS]))
     start = max(0, periods[period].start - _REPLAYED_EVENTS)
     memory = evaluator.replay(start)

@@ -125,7 +125,7 @@ def _cosines(sets: list[Tensor], candidates: Rows) -> list[Tensor]:
     else:
         spread = take(texts, index).mT
         products = [each @ spread for each in sets]
-    lengths = take(texts.norm(dim=1).clamp(min=1e-6), index)[:, None]
+    lengths = take(torch.linalg.vector_norm(texts, dim=1).clamp(min=1e-6), index)[:, None]
     return [each / lengths for each in products]
 
 
