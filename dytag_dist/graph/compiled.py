@@ -1,4 +1,7 @@
-"""Loops that numba compiles at their first use, and keeps on disk for later processes."""
+"""Loops that numba compiles at their first use, and keeps on disk for later processes.
+
+Those files name the classes of a loop's arguments. So keep such a class's name, or rename the loop with it.
+"""
 
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast

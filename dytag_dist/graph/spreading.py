@@ -54,7 +54,7 @@ _BY_OFFSET = np.stack(
 )
 
 
-class EventColumns(NamedTuple):
+class StreamArrays(NamedTuple):
     src: np.ndarray
     time: np.ndarray
     unit: float  # of the time scale
@@ -81,7 +81,7 @@ class _Row(NamedTuple):
 @compiled
 def spread(
     graph: Adjacency,
-    stream: EventColumns,
+    stream: StreamArrays,
     reach: Reach,
     askers: np.ndarray,
     times: np.ndarray,
@@ -129,7 +129,7 @@ def spread(
 @inlined
 def _activity(
     graph: Adjacency,
-    stream: EventColumns,
+    stream: StreamArrays,
     node: int,
     start: int,
     end: int,
@@ -152,7 +152,7 @@ def _activity(
 
 
 @compiled
-def _history(graph: Adjacency, stream: EventColumns, row: _Row) -> None:
+def _history(graph: Adjacency, stream: StreamArrays, row: _Row) -> None:
     """The events between the asker and each candidate: how many, and when the last ones were."""
     asker, start, end, now, cut, candidates, table, found = row
     for since in range(min(end - start, _REMEMBERED)):
@@ -269,5 +269,5 @@ def _nearness(distance: float) -> np.floating:
 
 
 @inlined
-def _gap(stream: EventColumns, now: float, event: int) -> np.floating:
+def _gap(stream: StreamArrays, now: float, event: int) -> np.floating:
     return _nearness(8 * (now - stream.time[event]) / stream.unit)

@@ -144,7 +144,7 @@ class Stream:
             torch.zeros(len(askers), spreading.ASKER_WIDTH),
             torch.zeros(*candidates.shape, spreading.WIDTH),
         )
-        events = spreading.EventColumns(self.src.numpy(), self.time.numpy(), self.scale.unit)
+        events = spreading.StreamArrays(self.src.numpy(), self.time.numpy(), self.scale.unit)
         asked = (flat(askers), flat(times), flat(self.cuts(times)), candidates.contiguous().numpy())
         spreading.spread(self.adjacency, events, reach, *asked, found[0].numpy(), found[1].numpy())
         return found

@@ -10,6 +10,7 @@ from dytag_dist.sizing.placement import Placement, Room, TableSizes, place
 from dytag_dist.sizing.requirements import Requirements
 from dytag_dist.store.features import FeatureHome
 from dytag_dist.store.table import Home
+from dytag_dist.tasks.ranking import ranks_by_default
 
 _MIB = 1 << 20
 # Measured on CPUs, by benchmarks/scale.py.
@@ -22,6 +23,7 @@ _CUDA_HOST_LIBRARIES, _CUDA_FACTOR = 1024 * _MIB, 1.5
 _DEEPSPEED = 170 * _MIB  # assumed too
 _OPTIMIZER = 70 * _MIB  # what torch.optim imports, as DeepSpeed does
 
+SPREAD_PAIRS, SPREAD_PAIR_BYTES = 1 << 18, 500  # of a ranking pass, where candidates cost little
 _CAPTURED_INPUTS = 6  # those of all shapes, in units of the largest's
 _CHECKPOINT_PART, _COPIES_IN_A_WRITE = 64 * _MIB, 2
 _BYTES_A_SCORED_EVENT = 160  # gathered, sorted and ranked on every worker
@@ -236,6 +238,8 @@ def _activations(required: Requirements, config: Config, machine: Machine, worke
     ahead, inputs = threads and threads + 2, required.training.input_share  # batches that are prepared
     training = int(training * (_PADDING if is_padded(config, device) else 1))
     peak = max(training * (1 + ahead * inputs), evaluation * (1 + ahead * required.evaluation.input_share))
+    if required.scored_events and ranks_by_default(config):
+        peak = max(peak, SPREAD_PAIR_BYTES * min(SPREAD_PAIRS, required.scored_events * required.nodes))
     if is_captured(config, device):  # graphs keep a step's memory to themselves, and each shape its inputs
         peak += training * (1 + _CAPTURED_INPUTS * inputs)
     return peak * (_CUDA_FACTOR if machine.gpu else _HEAP_FACTOR)

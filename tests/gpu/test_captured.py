@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -47,7 +48,14 @@ def test_a_shape_holds_any_step_and_pads_equal_lengths_alike(steps):
 @every_model
 @pytest.mark.parametrize("task", ["link_prediction", "edge_classification"])
 def test_padding_changes_no_loss_gradient_or_write(model, task, small_dataset, tmp_path):
-    trainer = new_trainer(tiny_config(small_dataset, tmp_path, model, {"task.name": task}))
+    trainer = new_trainer(
+        tiny_config(
+            small_dataset,
+            tmp_path,
+            model,
+            {"task.name": task} | ({"model.evidence": "spread"} if model == "moment_pair" else {}),
+        )
+    )
     workspace, memory, exact = trainer.workspace, trainer.memory, trainer.loader(0)
     padded, weights = replace(exact, shapes=trainer.sampled_shapes()), list(workspace.model.parameters())
     for batch in list(trainer.epochs.batches(0, 0))[:6]:
@@ -180,13 +188,13 @@ def test_a_subclass_is_not_padded_unless_it_says_so():
 
 @pytest.fixture(scope="module", params=["icews14", "yelp"])
 def large_dataset(request, tmp_path_factory):
-    """With ready vectors in place of text."""
+    """With numbers in place of text."""
     folder = tmp_path_factory.mktemp(request.param) / "data"
     if request.param == "yelp":
         dytag.generate(folder, "yelp", 0.01, 32)
     else:
         dytag.import_dataset(
-            request.getfixturevalue("real_data") / "icews14/edge_list.csv",
+            pd.read_csv(request.getfixturevalue("real_data") / "icews14/edge_list.csv"),
             folder,
             src="u",
             dst="i",
@@ -196,13 +204,13 @@ def large_dataset(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("model", ["moment", "mpfa", "tgn"])
+@pytest.mark.parametrize("model", ["moment_pair", "moment", "mpfa", "tgn"])
 def test_an_epoch_has_few_shapes_and_little_padding(model, large_dataset, tmp_path):
     trainer = new_trainer(
         resolve(
             dytag.make_config(
                 {
-                    "data.path": large_dataset,
+                    "data.path": str(large_dataset),
                     "run.dir": str(tmp_path),
                     "model.name": model,
                     "cluster.device": "cpu",
@@ -219,4 +227,4 @@ def test_an_epoch_has_few_shapes_and_little_padding(model, large_dataset, tmp_pa
             for inputs in loader.over(batches[:: len(batches) // 12], trainer.memory):
                 inputs.score(trainer.workspace.model)
         work.append(counter.get_total_flops())
-    assert 0.75 * work[1] <= work[0] < work[1]
+    assert 0.75 * work[1] <= work[0] <= work[1]

@@ -31,9 +31,16 @@ def gradients(config):
     return {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.dim() > 1}
 
 
-@pytest.mark.parametrize("model", ["moment_pair", "moment", "graphmixer"])
-def test_gradients_in_bf16_are_near_those_in_fp32(model, on_gpu, skewed, tmp_path):
-    config = tiny_config(skewed, tmp_path, model, {"model.dim": 16, "model.neighbors": 10})
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        ("moment_pair", {}),
+        *((name, {"model.neighbors": 10}) for name in ("moment_pair", "moment", "graphmixer")),
+    ],
+    ids=["spread", "pairwise", "moment", "graphmixer"],
+)
+def test_gradients_in_bf16_are_near_those_in_fp32(model, changes, on_gpu, skewed, tmp_path):
+    config = tiny_config(skewed, tmp_path, model, {"model.dim": 16} | changes)
     expected = gradients(config)
     with on_gpu():
         found = gradients(with_changes(config, ON_GPU | {"train.precision": "bf16"}))

@@ -48,10 +48,18 @@ def test_rivals_are_all_nodes_of_that_side_but_the_true_ones(sides, exclude_link
         assert set(rivals(sampled, event, slice(None))) <= expected | {ends[0][int(event)]}
 
 
-@pytest.mark.parametrize("model", ["tgn", "moment", "moment_pair"])
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        ("tgn", {}),
+        ("moment", {}),
+        ("moment_pair", {"model.evidence": "pairwise"}),
+        ("moment_pair", {"model.hidden": 64}),
+    ],
+)
 @pytest.mark.parametrize("batch_size", [4, 1000])
-def test_ranks_in_blocks_are_those_of_one_pass(model, batch_size, small_dataset, tmp_path):
-    config = tiny_config(small_dataset, tmp_path, model, ALL | {"eval.batch_size": batch_size})
+def test_ranks_in_blocks_are_those_of_one_pass(model, changes, batch_size, small_dataset, tmp_path):
+    config = tiny_config(small_dataset, tmp_path, model, ALL | changes | {"eval.batch_size": batch_size})
     workspace = open_workspace(config)
     period, graph = workspace.splits.periods["validation"], workspace.graph
     loader = workspace.loader(
@@ -112,8 +120,10 @@ def test_ranks_ignore_the_workers(model, gloo, small_dataset, tmp_path):
                 assert found[part].get("mrr") == pytest.approx(figures.get("mrr"))
 
 
-def test_a_pass_follows_the_free_memory(small_dataset, tmp_path, monkeypatch):
-    workspace, sizes = open_workspace(tiny_config(small_dataset, tmp_path, "moment_pair", ALL)), []
+@pytest.mark.parametrize("evidence", ["spread", "pairwise"])
+def test_a_pass_follows_the_free_memory(evidence, small_dataset, tmp_path, monkeypatch):
+    config = tiny_config(small_dataset, tmp_path, "moment_pair", ALL | {"model.evidence": evidence})
+    workspace, sizes = open_workspace(config), []
     (ranking,) = workspace.task.rankings(selecting=False)
     monkeypatch.setitem(passes._MOST_PAIRS, "cpu", 1 << 20)  # as on a GPU
     for free in (0, 100 << 20, 200 << 20):

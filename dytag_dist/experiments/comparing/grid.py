@@ -79,11 +79,7 @@ class Grid:
             row = Row(variant.name, key, value)
             with about(row.label):
                 config = self._config(changes | {key: value})
-            # Several sweeps pass through this point. A batch that is left open may resolve to another.
-            is_plain = (
-                config.model_dump() == plain.model_dump()
-                and config.train.names_batch == plain.train.names_batch
-            )
+            is_plain = config.model_dump() == plain.model_dump()  # several sweeps pass through this point
             yield row, name if is_plain else f"{name}@{_folder_name(f'{key}={value}')}", config
 
     def _config(self, changes: dict[str, Any]) -> Config:
@@ -93,6 +89,8 @@ class Grid:
         given = self.config.model.model_dump(exclude_unset=True)
         shared = ModelConfig.parse({key: value for key, value in given.items() if key in ("name", *known)})
         alone = self.config.model_copy(update={"model": shared, "compare": CompareConfig()})
+        if "train.batch_size" in self.settings.swept:  # the other sweeps then keep to one of its points
+            changes = {"train.batch_size": alone.train.batch_size, **changes}
         config = with_changes(alone, changes)
         if config.task.encoder_run:  # which has fixed the model
             return config

@@ -17,6 +17,7 @@ from dytag_dist.models.registry import model_class, model_settings
 from dytag_dist.runs.resolving import ResolvedRun, name_unread_settings, resolve
 from dytag_dist.runs.stored import PLACE_KEYS, differences, with_stored_choices
 from dytag_dist.storage import Location
+from dytag_dist.tasks.registry import TASKS
 from dytag_dist.training.schedule import peak_rate
 
 logger = logging.getLogger(__name__)
@@ -188,6 +189,11 @@ def _default_run(given: Config, folder: Location) -> ResolvedRun:
     searched = given.tune.dimensions
     if searched.keys() & _BATCH_KEYS:
         given = with_changes(given, {"train.batch_size": given.train.batch_size})
+    if "model.name" in searched:  # the measure is one that every model reports
+        given = with_changes(given, {"eval.metric": given.eval.metric or TASKS[given.task.name].measures[0]})
+    usual = model_settings(given.model)
+    unread = searched.keys() & usual.unread()  # searching such a key counts as setting it
+    given = with_changes(given, {key: getattr(usual, key.removeprefix("model.")) for key in unread})
     run = resolve(with_changes(given, {"run.dir": folder.url}))
     if "train.lr" in searched and not given.train.lr_batch_size:  # the user's rates are not scaled
         unscaled = {"train.lr": peak_rate(run.config.train), "train.lr_batch_size": None}

@@ -97,7 +97,8 @@ class SpreadScorer(nn.Module):
         """Each query is an asker, whose embedding sets how its candidates' numbers are weighed."""
         askers, of_candidates = plan.of_askers.flatten(0, 1) - 1, [plan.of_candidates.flatten(0, 1)]
         if self.texts:
-            of_texts, likeness = self.texts(plan.asker_texts, plan.candidate_texts)
+            with torch.autocast(askers.device.type, enabled=False):  # bf16 cannot tell cosines near 1 apart
+                of_texts, likeness = self.texts(plan.asker_texts, plan.candidate_texts)
             askers, of_candidates = torch.cat([askers, of_texts], dim=1), [*of_candidates, likeness]
         embeddings = self.asker(askers)
         context = self.context(embeddings) - self.numbers(self.usual)  # as if the numbers were centred
@@ -120,7 +121,7 @@ def _cosines(sets: list[Tensor], candidates: Rows) -> list[Tensor]:
     """[askers, directions, candidates] for each set of [askers, directions, ·] of length 1."""
     index, texts = candidates.index.flatten(0, 1), candidates.values
     if len(texts) < 2 * index.shape[1]:  # as when all rank one catalogue
-        by_text = ((each @ texts.T).float() for each in sets)
+        by_text = (each @ texts.T for each in sets)
         products = [each.gather(2, index[:, None].expand(-1, each.shape[1], -1)) for each in by_text]
     else:
         spread = take(texts, index).mT

@@ -49,6 +49,12 @@ def test_each_searched_model_keeps_its_own_defaults(plain):
         assert plan.winner({"model.name": name}) == alone
 
 
+def test_searching_a_key_of_the_pairwise_form_selects_it(plain):
+    for key, evidence in (("alpha", "pairwise"), ("partners", "spread")):
+        plan = StudyPlan(with_changes(plain, {f"tune.space.model.{key}": [1, 2]}))
+        assert plan.winner({f"model.{key}": 2}).model.evidence == evidence
+
+
 def test_a_trial_is_short_sampled_and_blind_to_the_test_period_but_the_winner_is_not(plain):
     plan = StudyPlan(
         with_changes(plain, {"train.batch_size": 1, "tune": {"max_steps": 100, "max_events": 10}})
