@@ -200,6 +200,7 @@ def large_dataset(request, tmp_path_factory):
             dst="i",
             time="ts",
             features=["r"],
+            bipartite=False,
         )
     return folder
 

@@ -34,7 +34,7 @@ def gradients(config):
 @pytest.mark.parametrize(
     ("model", "changes"),
     [
-        ("moment_pair", {}),
+        ("moment_pair", {"model.hidden": 64}),
         *((name, {"model.neighbors": 10}) for name in ("moment_pair", "moment", "graphmixer")),
     ],
     ids=["spread", "pairwise", "moment", "graphmixer"],
