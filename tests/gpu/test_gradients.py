@@ -45,4 +45,7 @@ def test_gradients_in_bf16_are_near_those_in_fp32(model, changes, on_gpu, skewed
     with on_gpu():
         found = gradients(with_changes(config, ON_GPU | {"train.precision": "bf16"}))
     errors = {name: float((found[name] - value).norm() / value.norm()) for name, value in expected.items()}
-    assert max(errors.values()) < 0.06, sorted(errors.items(), key=lambda each: -each[1])[:3]
+    bound = (
+        0.12 if "model.hidden" in changes else 0.06
+    )  # under a softmax, the candidates' parts nearly cancel
+    assert max(errors.values()) < bound, sorted(errors.items(), key=lambda each: -each[1])[:3]
