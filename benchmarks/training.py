@@ -7,8 +7,8 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
-from typing import Any, Literal
+from itertools import islice, product
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -118,13 +118,15 @@ def _candidates(workspace: Workspace, mode: Mode) -> Callable[[Tensor], Tensor]:
     return lambda events: workspace.task.training_candidates(events, 0).candidates[:, :2]
 
 
+def _at_paper_size(bench: Bench, dataset: str, model: str, mode: Mode) -> Trainer:
+    return mid_stream(
+        bench.config(dataset, model, paper_settings(model, RANKING_BATCH if mode == "ranking" else None))
+    )
+
+
 def contenders(bench: Bench, dataset: str, model: str, mode: Mode) -> dict[str, Steps]:
     """Ours, and then the peer by its title, if there is one."""
-
-    def trainer(name: str) -> Trainer:
-        settings = paper_settings(name, RANKING_BATCH if mode == "ranking" else None)
-        return mid_stream(bench.config(dataset, name, settings))
-
+    trainer = partial(_at_paper_size, bench, dataset, mode=mode)
     ours = trainer(model)
     found, workspace = {"ours": our_steps(ours, mode)}, ours.workspace
     if model in SIBLINGS:
@@ -150,17 +152,26 @@ ranking = partial(_compare, "ranking", ["moment", "tgn", "mpfa"])
 
 
 def products(bench: Bench) -> Iterator[Row]:
-    """The matrix products that a training step executes, and their rate beside one large product's."""
-    for title, dataset, model in bench.cases("moment"):
-        start = partial(contenders, bench, dataset, model, "training")
-        counts = {name: [_counted(steps) for _ in range(bench.rounds)] for name, steps in start().items()}
-        totals = {name: torch.tensor(each).sum(0).tolist() for name, each in counts.items()}
-        (_, ours), *peer = ((name, flops / events / 1e6) for name, (flops, events) in totals.items())
-        yield Row(f"products an event: {title}", ours, "MFLOP", *(peer[0] if peer else ()))
+    """The matrix products that a step executes, and their rate beside one large product's."""
+    for (title, dataset, model), mode in product(bench.cases("moment"), get_args(Mode)):
+        start = partial(_our_warm_steps, bench, dataset, model, mode)
+        steps, precision = start()
+        counts = [_counted(steps) for _ in range(bench.rounds)]
+        flops, events = torch.tensor(counts).sum(0).tolist()
+        yield Row(f"products an event, {mode}: {title}", flops / events / 1e6, "MFLOP")
         # The same steps again, since counting slows them.
-        work = (flops for (flops, _), _ in zip(counts["ours"], start()["ours"], strict=False))
-        ours, ceiling = median_rates({"ours": work, "ceiling": _large_products()}, bench.rounds).values()
-        yield Row(f"products: {title}", ours / 1e9, "GFLOP/s", "one large product", ceiling / 1e9)
+        work = (flops for (flops, _), _ in zip(counts, start()[0], strict=False))
+        ours, ceiling = median_rates(
+            {"ours": work, "ceiling": _large_products(precision)}, bench.rounds
+        ).values()
+        yield Row(f"products, {mode}: {title}", ours / 1e9, "GFLOP/s", "one large product", ceiling / 1e9)
+
+
+def _our_warm_steps(bench: Bench, dataset: str, model: str, mode: Mode) -> tuple[Steps, str]:
+    trainer = _at_paper_size(bench, dataset, model, mode)
+    steps = our_steps(trainer, mode)
+    sum(islice(steps, bench.rounds))
+    return steps, trainer.precision if mode == "training" else "fp32"
 
 
 def _counted(steps: Steps) -> tuple[int, int]:
@@ -170,7 +181,8 @@ def _counted(steps: Steps) -> tuple[int, int]:
     return counter.get_total_flops(), events
 
 
-def _large_products() -> Steps:
-    rows, weight = torch.randn(8192, VECTOR_WIDTH), torch.randn(4 * VECTOR_WIDTH, VECTOR_WIDTH)
+def _large_products(precision: str) -> Steps:
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    rows, weight = (torch.randn(count, VECTOR_WIDTH, dtype=dtype) for count in (8192, 4 * VECTOR_WIDTH))
     result = rows @ weight.T
     return iter(lambda: 2 * VECTOR_WIDTH * torch.mm(rows, weight.T, out=result).numel(), None)

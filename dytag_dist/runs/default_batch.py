@@ -6,6 +6,7 @@ from typing import Any
 from dytag_dist.config import Config
 from dytag_dist.config.training import BASE_BATCH
 from dytag_dist.models.registry import model_class, model_settings
+from dytag_dist.tasks.ranking import ranks_by_default
 
 _FEWEST_STEPS = 1000  # that a larger batch leaves an epoch
 _SMALLEST_GROWN = 512
@@ -22,7 +23,8 @@ def default_batch(config: Config, events: int) -> dict[str, Any]:
     if most < _SMALLEST_GROWN:
         return {"train.batch_size": BASE_BATCH}
     changes = {"train.batch_size": 2 ** int(math.log2(most))}
-    if not (train.lr or train.lr_batch_size or config.task.encoder_lr):
+    # A ranking model starts from a high rate, and a scaled one slowed it on a graph of Yelp's size.
+    if not (train.lr or train.lr_batch_size or config.task.encoder_lr or ranks_by_default(config)):
         changes["train.lr_batch_size"] = BASE_BATCH * train.groups
     return changes
 
