@@ -13,6 +13,7 @@ compare:
     - {name: one random negative, train.negatives: random}
   datasets: [datasets/enron, datasets/icews14, datasets/movielens]
   seeds: 1
+  period: validation
   metrics: [mrr, ap]
 run:
   dir: runs/moment-pair-ablations
