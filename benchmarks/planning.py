@@ -19,7 +19,7 @@ from dytag_dist.training.planners import Planners
 from dytag_dist.training.trainer import Trainer
 
 MODELS = ("moment_pair", "moment", "mpfa", "tgn")
-BATCH, BATCHES_A_ROUND, COUNTED_STEPS = 2048, 24, 40
+BATCH, BATCHES_A_ROUND, COUNTED_STEPS = 2048, 24, 16
 
 
 def planning(bench: Bench) -> Iterator[Row]:

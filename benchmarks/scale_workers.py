@@ -47,7 +47,10 @@ def peak(config: Config, _: Control) -> Figures:
 
 
 def speed(config: Config, _: Control) -> Figures:
-    return _timed_steps(mid_stream(config))
+    """The second of two equal passes, by when the heap has grown and Ray has settled."""
+    trainer = mid_stream(config)
+    _timed_steps(trainer)
+    return _timed_steps(rewound(trainer))
 
 
 def steps(config: Config, _: Control) -> Figures:

@@ -115,7 +115,7 @@ class MoMentPair(JointModel):
         **MoMent.search_space,
         "model.partners": [8, 16, 24],
         "model.peers": [24, 48, 96],
-        "train.lr": {"low": 1e-3, "high": 2e-2, "log": True},
+        "train.lr": {"low": 5e-4, "high": 5e-3, "log": True},
     }
     knots: Tensor
 

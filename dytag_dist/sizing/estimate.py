@@ -17,7 +17,7 @@ _MIB = 1 << 20
 _PYTHON_AND_TORCH, _RAY_IN_A_WORKER, _EMBEDDED_RAY = 250 * _MIB, 90 * _MIB, 500 * _MIB
 _HEAP_FACTOR = 1.8  # malloc holds this many bytes for each that a step's tensors need at once
 _KEPT_KERNELS = 150 * _MIB  # and the gaps that they leave in the heap, for padded steps in bf16
-_PADDING = 1.25  # of the largest shape, over the probe's step
+_PADDING = 1.15  # of the largest shape, over the probe's step
 # Assumed: no GPU has run this. Its batches are also padded more than the probe's, which runs on the CPU.
 _CUDA_HOST_LIBRARIES, _CUDA_FACTOR = 1024 * _MIB, 1.5
 _DEEPSPEED = 170 * _MIB  # assumed too
