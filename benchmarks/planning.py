@@ -14,12 +14,14 @@ from benchmarks.harness import Bench, Row, Steps, median_rates
 from benchmarks.training import mid_stream
 from dytag_dist.graph.batches import EventBatch
 from dytag_dist.models.inputs import find_routes, prefetch
+from dytag_dist.tasks.ranking import ranks_by_default
 from dytag_dist.training.loader import BatchLoader
 from dytag_dist.training.planners import Planners
 from dytag_dist.training.trainer import Trainer
 
 MODELS = ("moment_pair", "moment", "mpfa", "tgn")
-BATCH, BATCHES_A_ROUND, COUNTED_STEPS = 2048, 24, 16
+BATCH, COUNTED_STEPS = 2048, 16
+BATCHES_A_ROUND, SPREAD_BATCHES_A_ROUND = 64, 8  # a round is long beside its start and end
 
 
 def planning(bench: Bench) -> Iterator[Row]:
@@ -46,15 +48,14 @@ def _planned(trainer: Trainer, loader: BatchLoader, threads: int) -> Steps:
         return len(batch.events)
 
     planners, batches = Planners(threads), cycle(trainer.epochs.batches(0, 0))
+    count = SPREAD_BATCHES_A_ROUND if ranks_by_default(trainer.config) else BATCHES_A_ROUND
     while True:
-        yield sum(
-            planners.map(plan, lambda events, _: events, islice(batches, BATCHES_A_ROUND), trainer.group)
-        )
+        yield sum(planners.map(plan, lambda events, _: events, islice(batches, count), trainer.group))
 
 
 def _copying_rate(trainer: Trainer, loader: BatchLoader) -> float:
     events, seconds = 0, 0.0
-    for batch in islice(trainer.epochs.batches(0, 0), BATCHES_A_ROUND):
+    for batch in islice(trainer.epochs.batches(0, 0), COUNTED_STEPS):
         requests, started = loader.plan(batch, trainer.memory).requests, perf_counter()
         prefetch(requests)
         events, seconds = events + len(batch.events), seconds + perf_counter() - started
