@@ -25,6 +25,7 @@ class Pool(NamedTuple):
 
     nodes: np.ndarray  # sorted
     ends: np.ndarray  # each event's
+    events: np.ndarray  # sorted: those that training sees
 
 
 @compiled
@@ -52,7 +53,10 @@ def draw_negatives(
         partners = graph.others[max(start, end - _OWN_EVENTS) : end]
         own[: len(partners)] = partners
         reached = walked[: _walk(graph, asker, start, end, cut, walked) if mixture.walks else 0]
-        sources = (reached, pool.ends[max(0, cut - _RECENT_EVENTS) : cut], own[: len(partners)])
+        recent = pool.events[
+            np.searchsorted(pool.events, cut - _RECENT_EVENTS) : np.searchsorted(pool.events, cut)
+        ]
+        sources = (reached, recent, own[: len(partners)])
         shares = np.array([mixture[number] * (len(sources[number]) > 0) for number in range(3)])
         nodes[row, 0] = true[row]
         for column, draw in enumerate(draws[row]):
@@ -60,7 +64,8 @@ def draw_negatives(
             while source < 3 and choice >= shares[source]:
                 choice, source = choice - shares[source], source + 1
             among = sources[source] if source < 3 else pool.nodes
-            nodes[row, 1 + column] = among[(draw >> 24) % len(among)]
+            drawn = among[(draw >> 24) % len(among)]
+            nodes[row, 1 + column] = pool.ends[drawn] if source == 1 else drawn
         for column, node in enumerate(nodes[row]):
             place = np.searchsorted(pool.nodes, node)
             is_pooled = column == 0 or (place < len(pool.nodes) and pool.nodes[place] == node)

@@ -124,6 +124,13 @@ def name_unread_settings(configs: Iterable[Config], searched: Iterable[str] = ()
         )
 
 
+def with_keys_set(config: Config, varied: Iterable[str]) -> Config:
+    """Searching or sweeping a model's key counts as setting it, which may select the form that reads it."""
+    usual = model_settings(config.model)
+    unread = set(varied) & set(usual.unread())
+    return with_changes(config, {key: getattr(usual, key.removeprefix("model.")) for key in unread})
+
+
 def full_metric(key: str, metric: str | None, task: str) -> str:
     """As `slice.measure`. `key` is the setting that names it."""
     measures = TASKS[task].measures

@@ -25,12 +25,13 @@ _RESUME_KEYS = (
     *(f"train.{name}" for name in (*_LIMITS, "precision", "compile", "cuda_graphs", "*checkpoint*")),
     *(f"eval.{name}" for name in ("enabled", "test", "batch_size")),
 )
+EARLIER_MODEL_DEFAULTS = {"evidence": "pairwise"}
 _EARLIER_DEFAULTS = {
     "data.pooling": "mean",
     "data.prefix": "",
     "train.precision": "auto",
     "train.batch_size": 200,
-    "model.evidence": "pairwise",
+    **dict(dotted(EARLIER_MODEL_DEFAULTS, prefix="model.")),
     "tune.grace": 3,
 }
 
@@ -121,7 +122,7 @@ def with_stored_choices(config: Config, stored: Config, keys: str = "*") -> Conf
     kept: dict[str, Any] = {"data.version": stored.data.version}
     kept |= {key: value for key, value in _EARLIER_DEFAULTS.items() if then.get(key) == value}
     if config.model.name != stored.model.name:
-        kept.pop("model.evidence", None)
+        kept = {key: value for key, value in kept.items() if not key.startswith("model.")}
     if (epochs := encoder_epochs(stored)) and epochs < (encoder_epochs(config) or 0):
         kept["task.encoder_epochs"] = epochs  # further epochs are the classifier's alone
     left_open = [key for key in kept if given.get(key) is None and matches(key, [keys])]

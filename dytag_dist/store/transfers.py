@@ -36,6 +36,8 @@ def to_device(value: T, device: torch.device) -> T:
     if device.type == "cpu":
         return value
     tensors = {id(tensor): tensor for tensor in tensors_in(value) if tensor.is_cpu}
+    if not tensors:
+        return value
     ends = list(
         accumulate((-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors.values()), initial=0)
     )

@@ -110,7 +110,10 @@ class TrainingNegatives:
         if mixture := MIXTURES.get(self.objective.negatives):
             asked = (flat(askers), flat(true), flat(stream.cuts(stream.time[events])), draws.numpy())
             nodes, chances = draw_negatives(
-                stream.adjacency, Pool(pool.numpy(), ends.numpy()), mixture, *asked
+                stream.adjacency,
+                Pool(pool.numpy(), ends.numpy(), self.splits.train_events.numpy()),
+                mixture,
+                *asked,
             )
             return torch.from_numpy(nodes), torch.from_numpy(np.log(chances * len(pool))).float()
         avoided = true if self.config.rules.avoids_true_destination else None

@@ -133,8 +133,10 @@ class BatchLoader:
 
     def _route(self, fetched: tuple[PlannedBatch, WritePlan | None], channel: WorkerGroup) -> WorkerBatch:
         planned, writes = fetched
-        parts = (*planned.tensors, find_routes(planned.requests, channel), writes)
-        queries, plan, loss_inputs, reads, writes = to_device(parts, self.group.device)
+        reads = find_routes(planned.requests, channel)
+        # Apart, since routes are not padded, and a captured step copies its inputs' storage whole.
+        queries, plan, loss_inputs = to_device(planned.tensors, self.group.device)
+        reads, writes = to_device((reads, writes), self.group.device)
         return WorkerBatch(
             queries, plan, reads, loss_inputs, writes, planned.batch, self._share(planned.batch)
         )

@@ -60,7 +60,7 @@ def test_a_run_on_s3_is_starting_running_stopped_and_finished(small_dataset, s3,
 def test_a_dead_or_silent_holder_means_stopped_and_nothing_heavy_is_imported(small_dataset, tmp_path):
     run, study = tmp_path / "run", tmp_path / "study"
     RunFolder(str(run)).begin(tiny_config(small_dataset, run), "fingerprint")
-    StudyFolder(str(study)).begin(study_config(small_dataset, study), "fingerprint")
+    StudyFolder(str(study)).begin(study_config(small_dataset, study), "fingerprint", 2)
     subprocess.run([sys.executable, "-c", WITHOUT_HEAVY_IMPORTS, run, study], check=True, timeout=300)
 
     with lease(Location(run)) as held:

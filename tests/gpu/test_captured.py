@@ -19,6 +19,7 @@ from dytag_dist.models.registry import MODELS, model_class
 from dytag_dist.models.tgn import TGN
 from dytag_dist.runs.resolving import resolve
 from dytag_dist.runs.run_folder import RunFolder
+from dytag_dist.store.transfers import tensors_in
 from dytag_dist.training.shapes import StepShapes
 from dytag_dist.training.trainer import Trainer
 from tests.support.gpu import ON_GPU, short_config
@@ -144,6 +145,19 @@ def test_replayed_steps_are_the_eager_ones(model, on_gpu, small_dataset, tmp_pat
         train(captured)
     assert not caplog.records
     assert_same_steps(step_values(captured), step_values(eager))
+
+
+def test_routes_of_any_size_share_their_shape_s_graphs(large_dataset, tmp_path):
+    changes = ON_GPU | {"train": {"batch_size": 200, "start_fraction": 0.9}, "model.window": 200}
+    config = tiny_config(large_dataset, tmp_path, "tgn", changes)
+    with simulated_gpu():
+        trainer = new_trainer(config)
+        with closing(trainer.strategy):
+            shapes = set()
+            for inputs in trainer.batches():
+                trainer.step(inputs)
+                shapes.add(tuple(each.shape for each in tensors_in((inputs.queries, inputs.plan))))
+            assert len(trainer.strategy.shapes) == len(shapes)
 
 
 class Waits(TGN):

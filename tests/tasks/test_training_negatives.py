@@ -28,6 +28,14 @@ def test_each_node_is_drawn_as_often_as_its_stated_chance(negatives, rank, small
     assert asked.log_odds[2].max() > 0.5
 
 
+def test_a_withheld_node_is_never_drawn(small_dataset, tmp_path):
+    changes = {"train.negatives": "mixed", "split.withheld_nodes": 0.2}
+    workspace = open_workspace(tiny_config(small_dataset, tmp_path, "moment", changes))
+    asked = workspace.task.training_candidates(workspace.splits.train_events, 0)
+    assert asked.log_odds.isfinite().all()
+    assert (workspace.splits.first_seen[asked.candidates] == 0).all()
+
+
 def test_historical_negatives_are_earlier_pairs_that_are_now_absent(small_dataset, tmp_path):
     events = list(range(100, 130))
     workspace, asked = questions(

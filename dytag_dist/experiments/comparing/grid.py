@@ -16,7 +16,8 @@ from dytag_dist.errors import ConfigError, DytagError
 from dytag_dist.experiments.comparing.results import RANKING_KEYS, RUNS, Row
 from dytag_dist.experiments.comparing.significance import pairs_needed
 from dytag_dist.models.registry import model_class, model_settings
-from dytag_dist.runs.resolving import full_metric
+from dytag_dist.runs.resolving import full_metric, with_keys_set
+from dytag_dist.runs.stored import EARLIER_MODEL_DEFAULTS
 from dytag_dist.storage import Location
 
 USUAL_SEEDS = 5
@@ -94,9 +95,12 @@ class Grid:
         config = with_changes(alone, changes)
         if config.task.encoder_run:  # which has fixed the model
             return config
+        config = with_keys_set(config, self.settings.swept)
         settings = model_settings(config.model)
         settings.check(config)
-        return with_changes(config, {"model": settings.model_dump()})
+        unread = {key.removeprefix("model.") for key in settings.unread()}
+        left_open = unread | EARLIER_MODEL_DEFAULTS.keys()  # which depend on the task, and on what is stored
+        return with_changes(config, {"model": settings.model_dump(exclude=left_open)})
 
     def _check_shared_model_keys(self) -> None:
         names = [str(each.changes.get("model.name", self.config.model.name)) for each in self.variants]

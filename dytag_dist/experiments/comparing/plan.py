@@ -94,5 +94,6 @@ def _peers(entry: Entry) -> list[tuple[tuple[object, ...], str]]:
     return [
         ((dataset, entry.row), "*"),
         ((dataset, entry.config.data), "data.*"),
+        ((entry.row,), "model.*"),
         ((dataset,), "data.version"),
     ]

@@ -68,8 +68,13 @@ class StudyFolder(JobFolder):
         self.best_run = self.location / "best"
         self.earlier_runs = self.location / "earlier"
 
-    def begin(self, config: Config, fingerprint: str) -> None:
-        self.write_marker(fingerprint=fingerprint)
+    def first_format(self) -> int:
+        """In which it began. Its later trials keep the defaults of that time."""
+        marker = self.marker()
+        return marker.get("first_format", marker["format_version"])
+
+    def begin(self, config: Config, fingerprint: str, first_format: int) -> None:
+        self.write_marker(fingerprint=fingerprint, first_format=first_format)
         self.write_config(config)
 
     def trials(self) -> list[Trial]:

@@ -14,8 +14,8 @@ from dytag_dist.errors import ConfigError, RunError
 from dytag_dist.experiments.tuning.folder import StudyFolder, leader
 from dytag_dist.experiments.tuning.space import Point, Space
 from dytag_dist.models.registry import model_class, model_settings
-from dytag_dist.runs.resolving import ResolvedRun, name_unread_settings, resolve
-from dytag_dist.runs.stored import PLACE_KEYS, differences, with_stored_choices
+from dytag_dist.runs.resolving import ResolvedRun, name_unread_settings, resolve, with_keys_set
+from dytag_dist.runs.stored import EARLIER_MODEL_DEFAULTS, PLACE_KEYS, differences, with_stored_choices
 from dytag_dist.storage import Location
 from dytag_dist.tasks.registry import TASKS
 from dytag_dist.training.schedule import peak_rate
@@ -27,6 +27,7 @@ LONGEST_INTERVAL = 500  # steps between validations, unless the user chooses
 FEWEST_VALIDATIONS = 4
 TELLING_STEPS = 300  # after so many, a validation tells weak settings from strong ones
 _MEASURE_KEYS = ("task.*", "protocol", "split.*", "eval.*", "data.version")
+_MODEL_KEYS = ("model.name", "model.evidence")
 _BATCH_KEYS = ("train.batch_size", "model.name", "model.window")  # no one default batch suits their values
 _LIMIT_KEYS = ("tune.trials", "tune.minutes", "tune.gpus", "tune.parallel")
 _RESUME_KEYS = (*(key for key in PLACE_KEYS if key != "tune.*"), *_LIMIT_KEYS)
@@ -43,6 +44,7 @@ class StudyPlan:
         self.folder = StudyFolder(given.run.dir or f"runs/{Location(given.data.path).name}-{name}-study")
         stored = self.folder.config() if self.has_begun() else None
         given = with_stored_choices(given, stored) if stored else given
+        self.first_format = self.folder.first_format() if stored else self.folder.format_version
         first = _default_run(given, self.folder.trial_runs / "none")
         defaults = dict(dotted(first.config.model_dump()))
         settings = given.tune if given.tune.dimensions else _with_default_space(given, defaults, stored)
@@ -99,7 +101,14 @@ class StudyPlan:
 
     def _run(self, point: Point, folder: Location) -> Config:
         plain = self.config.model_copy(update={"tune": TuneConfig()})
-        return resolve(with_changes(plain, {**point, "run.dir": folder.url})).config
+        config = with_changes(plain, {**point, "run.dir": folder.url})
+        if self.first_format == 1:  # one that searches models has stored none of their keys
+            known = model_class(config.model.name).Settings.model_fields
+            config = with_changes(
+                config,
+                {f"model.{key}": value for key, value in EARLIER_MODEL_DEFAULTS.items() if key in known},
+            )
+        return resolve(config).config
 
     def _shortened(self, full: Config) -> Config:
         """On a small dataset little changes, and the winner's trial is also its full training."""
@@ -148,7 +157,7 @@ class StudyPlan:
         kept: dict[str, Any] = {"tune": settings}
         if "data.encoder" in self.space.distributions:  # each has a pooling and a prefix of its own
             kept["data"] = config.data.model_copy(update=given.data.model_dump(include={"pooling", "prefix"}))
-        if "model.name" in self.space.distributions:  # each model has defaults of its own
+        if self.space.distributions.keys() & _MODEL_KEYS:  # each model has defaults of its own
             kept |= {
                 "model": given.model,
                 "train": given.train.model_copy(update={"batch_size": config.train.batch_size}),
@@ -189,11 +198,9 @@ def _default_run(given: Config, folder: Location) -> ResolvedRun:
     searched = given.tune.dimensions
     if searched.keys() & _BATCH_KEYS:
         given = with_changes(given, {"train.batch_size": given.train.batch_size})
-    if "model.name" in searched:  # the measure is one that every model reports
+    if searched.keys() & _MODEL_KEYS:  # the measure is one that every model reports
         given = with_changes(given, {"eval.metric": given.eval.metric or TASKS[given.task.name].measures[0]})
-    usual = model_settings(given.model)
-    unread = searched.keys() & usual.unread()  # searching such a key counts as setting it
-    given = with_changes(given, {key: getattr(usual, key.removeprefix("model.")) for key in unread})
+    given = with_keys_set(given, searched)
     run = resolve(with_changes(given, {"run.dir": folder.url}))
     if "train.lr" in searched and not given.train.lr_batch_size:  # the user's rates are not scaled
         unscaled = {"train.lr": peak_rate(run.config.train), "train.lr_batch_size": None}

@@ -40,7 +40,7 @@ class Study:
         else:
             for leftover in (folder.trial_runs, folder.table_file, folder.journal_file):
                 leftover.remove()
-        folder.begin(plan.config, plan.fingerprint)
+        folder.begin(plan.config, plan.fingerprint, plan.first_format)
         self._journal = Journal(folder.journal_file)
         self._optuna = self._journal.study(pruner(self.settings))
         self._waiting = [trial.number for trial in self.trials() if trial.state == "unfinished"]

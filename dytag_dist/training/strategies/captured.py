@@ -143,7 +143,7 @@ class Captured(Strategy):
             return self._checked(self.shapes, key, inputs)
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
-            logger.warning("training goes on without CUDA graphs, and so more slowly: %s", cause)
+            logger.warning("training goes on without CUDA graphs, as with train.cuda_graphs=false: %s", cause)
             self.close()
             self.shapes, self._update = None, self.adam.step
             generator = torch.cuda.default_generators[self.group.device.index]

@@ -5,6 +5,7 @@ import pytest
 from dytag_dist.config import load_config, to_yaml
 from dytag_dist.errors import ConfigError
 from dytag_dist.experiments.comparing.grid import Grid
+from dytag_dist.models.registry import model_settings
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 # Rows × datasets × seeds, as in the papers.
@@ -66,6 +67,17 @@ def test_sweeps_vary_one_key_at_a_time_and_share_the_run_where_they_meet():
     points = [(entry.config.model.dim, entry.config.train.batch_size) for entry in entries]
     assert points == [(64, 200), (128, 200), (128, 200), (128, 400)]
     assert len({entry.folder for entry in entries}) == 3
+
+
+def test_the_default_model_s_form_is_left_to_the_task_and_to_a_stored_run():
+    (entry,) = grid("compare.seeds=1").entries()
+    assert "evidence" not in entry.config.model.model_extra
+    assert model_settings(entry.config.model).evidence == "spread"
+    entries = grid(
+        "compare.seeds=1", "compare.sweep.model.alpha=[0.2,0.3]", "compare.sweep.model.dim=[128]"
+    ).entries()
+    assert {model_settings(entry.config.model).evidence for entry in entries} == {"pairwise"}
+    assert len({entry.folder for entry in entries}) == 2
 
 
 def test_the_default_seeds_let_the_tests_reach_significance():

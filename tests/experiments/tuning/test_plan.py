@@ -55,6 +55,25 @@ def test_searching_a_key_of_the_pairwise_form_selects_it(plain):
         assert plan.winner({f"model.{key}": 2}).model.evidence == evidence
 
 
+def test_a_search_over_models_keeps_the_form_that_it_began_with(plain, monkeypatch):
+    given = with_changes(plain, {"tune.space.model.name": ["moment_pair", "tgn"]})
+    plan = StudyPlan(given)
+    assert plan.winner({"model.name": "moment_pair"}).model.evidence == "spread"
+    plan.folder.begin(plan.config, plan.fingerprint, first_format=1)
+    monkeypatch.setattr(StudyPlan, "has_begun", lambda _: True)
+    old = StudyPlan(given).winner({"model.name": "moment_pair"})
+    assert (old.model.evidence, old.train.lr, old.train.schedule) == ("pairwise", 0.003, "constant")
+    assert StudyPlan(given).winner({"model.name": "tgn"}).model.name == "tgn"
+
+
+def test_each_searched_form_keeps_its_own_rate(plain):
+    plan = StudyPlan(with_changes(plain, {"tune.space.model.evidence": ["spread", "pairwise"]}))
+    assert [plan.winner({"model.evidence": form}).train.lr for form in ("spread", "pairwise")] == [
+        0.01,
+        0.003,
+    ]
+
+
 def test_a_trial_is_short_sampled_and_blind_to_the_test_period_but_the_winner_is_not(plain):
     plan = StudyPlan(
         with_changes(plain, {"train.batch_size": 1, "tune": {"max_steps": 100, "max_events": 10}})
