@@ -47,7 +47,7 @@ def test_training_on_two_nodes_leaves_its_results_on_s3(run_job, two_nodes, s3_s
     assert (newest["name"].rpartition("-")[0], newest["status"]) == ("dytag-train_job", "FINISHED")
     reports = Path(newest["attempts"][0]["workers"][0]["log_file_path"]).read_text()
     validation = json.loads((run / "validations.jsonl").read_bytes())
-    assert str({"transductive.ap": validation["value"], "step": 4})[:-1] in reports
+    assert str({"transductive.mrr": validation["value"], "step": 4})[:-1] in reports
 
     record = requests.get(f"{two_nodes.dashboard}/api/jobs/", headers=headers, timeout=60)
     assert str(run) in record.text

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.index import TemporalIndex, node_keys
-from dytag_dist.graph.queries import Queries
+from dytag_dist.graph.queries import Queries, Questions
 from dytag_dist.graph.stream import Stream
 from dytag_dist.graph.timescale import TimeScale
 
@@ -67,7 +67,7 @@ def test_gaps_ignore_the_time_unit(factor):
 def test_queries_give_back_their_pairs(rows, share_columns):
     table = torch.tensor(rows)
     src, candidates, times = table[:, 0], table[:, 1:3], table[:, 3]
-    queries = Queries.of(src, candidates, times, share_columns=share_columns)
+    queries = Queries.asking(Questions.of(src, candidates), times, share_columns=share_columns)
     for ends, expected in ((queries.src, src[:, None].expand(-1, 2)), (queries.dst, candidates)):
         assert torch.equal(queries.nodes[ends.queries], expected)
         assert torch.equal(queries.times[ends.queries], times[:, None].expand(-1, 2))

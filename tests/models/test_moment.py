@@ -18,8 +18,8 @@ VARIANTS = {
     "without instance alignment": {"align_instances": False},
     "without alignment": {"align_distributions": False, "align_instances": False},
     "time window": {"time_window": 30},
-    "exact lengths and four heads": {"dim": 512, "heads": 4, "neighbors": 9},
-    "padded lengths": {"dim": 128, "neighbors": 10},
+    "four heads": {"dim": 512, "heads": 4, "neighbors": 9},
+    "longer histories": {"dim": 128, "neighbors": 10},
 }
 
 
@@ -29,7 +29,7 @@ def assert_matches_plain_form(config, events):
     with torch.no_grad():  # off the initial zeros and ones, which would hide a misplaced bias or gain
         for value in model.parameters():
             value += 0.02 * torch.randn(value.shape, generator=torch.Generator().manual_seed(0))
-    candidates = task.training_candidates(events, 0)
+    candidates = task.training_candidates(events, 0).candidates
     inputs = inputs_for(workspace.loader(lambda _: candidates), EventBatch(events, 0))
     output = inputs.run(model, None)
     loss = loss_of(workspace, inputs, output)

@@ -28,7 +28,7 @@ def tiny_config(dataset, run, model="moment", changes=None):
     own = {key.removeprefix("model."): value for key, value in given.items() if key.startswith("model.")}
     if (
         model == "moment_pair"
-        and "task.name" not in given
+        and ("task.name" not in given or "task.encoder_run" in given)
         and model_class(model).Settings(**own).evidence == "spread"
     ):
         keys = {"dim", "hidden", "partners"}  # the others would select the pairwise form
