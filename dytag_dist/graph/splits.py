@@ -1,7 +1,7 @@
 """Training, validation and test periods, and which nodes training has seen."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +15,7 @@ from dytag_dist.data.cache import MachineCache
 from dytag_dist.errors import DataError
 from dytag_dist.graph.hashing import keyed_integers
 from dytag_dist.graph.index import TemporalIndex, node_keys
+from dytag_dist.graph.stream import Stream
 
 TRAINING, VALIDATION, LATER = range(3)
 _LEAST_SHARE = 0.25  # of the events that its quantiles promise a period
@@ -42,6 +43,10 @@ class Splits:
             **arrays,
             train_index=None if keys is None else TemporalIndex(keys, graph.events, repr(key)),
         )
+
+    def for_training(self, stream: Stream) -> Stream:
+        """Without the events of withheld nodes."""
+        return replace(stream, index=self.train_index or stream.index)
 
 
 def cut_periods(time: np.ndarray, config: SplitConfig) -> dict[str, range]:

@@ -11,11 +11,10 @@ from dytag_dist.inference.catalogue import Catalogue
 from dytag_dist.inference.scorer import Scorer
 from dytag_dist.inference.shortlist import NarrowShortlist, WideShortlist
 from dytag_dist.inference.text_cells import TextCells
-from dytag_dist.models.layers.decoder import PairDecoder
+from dytag_dist.models.layers.decoder import PairDecoder, tile_rows
 
 ASKERS_AT_ONCE = 4096
 _SCORES_AT_ONCE = 1 << 22
-_CPU_TILE, _DEVICE_TILE = 1 << 17, 1 << 25  # floats of the decoder's hidden layer; a CPU's stay in its cache
 # For a model that spreads: the pairs of a pass whose rows share their candidates, and the most of those; and
 # the floats of a pass whose rows each have their own.
 _SHARED_PAIRS, _SHARED_COLUMNS, _OWN_FLOATS = 1 << 18, 1 << 14, 1 << 22
@@ -93,7 +92,7 @@ class Ranker:
 
 
 def _all_pairs(decoder: PairDecoder, askers: Tensor, others: Tensor) -> Tensor:
-    rows = max(1, (_CPU_TILE if askers.is_cpu else _DEVICE_TILE) // others.numel())
+    rows = tile_rows(askers, others.numel())
     return torch.cat([decoder.join(part[:, None], others)[..., 0] for part in askers.split(rows)]).cpu()
 
 

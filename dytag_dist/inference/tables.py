@@ -1,17 +1,15 @@
 """The input tables of an inference job: mapped, unless it would read more rows than copying them does."""
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from dytag_dist.config import Config
-from dytag_dist.data.arrays import Features, GraphArrays
+from dytag_dist.data.arrays import GraphArrays
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.inference.unseen import TableWithUnseen, UnseenInputs
 from dytag_dist.models.registry import model_settings
 from dytag_dist.sizing.hardware import CUDA_CONTEXT_BYTES, Machine
 from dytag_dist.sizing.placement import Room, TableSizes, place
-from dytag_dist.store.features import FeatureTable, most_used_rows
+from dytag_dist.store.features import FeatureTable, hot_rows
 from dytag_dist.store.view import InputTables
 
 _DEVICE_SHARE = 0.5  # the rest is for activations and node memory
@@ -27,16 +25,11 @@ def input_tables(
     budget = Machine.here(config, device, 1).device - CUDA_CONTEXT_BYTES if device.type == "cuda" else 0
     sizes = TableSizes(worthwhile[0], worthwhile[1], node_state=0, records=0, snapshot=0)
     found = place(sizes, Room(int(_DEVICE_SHARE * budget), host=0), workers=1)
-    node_home = found.node_features, _hot_rows(nodes, found.hot_node_bytes, graph.src, graph.dst)
-    event_home = found.event_features, _hot_rows(events, found.hot_event_bytes, range(graph.events))
+    node_home = found.node_features, hot_rows(nodes, found.hot_node_bytes, graph.src, graph.dst)
+    event_home = found.event_features, hot_rows(events, found.hot_event_bytes, range(graph.events))
     return InputTables(
         TableWithUnseen(nodes, alone, unseen, *node_home)
         if unseen
         else FeatureTable(nodes, alone, *node_home),
         FeatureTable(events, alone, *event_home),
     )
-
-
-def _hot_rows(features: Features, size: int, *uses: np.ndarray | range) -> Tensor | None:
-    count = size and size // features.vectors[0].nbytes
-    return most_used_rows(features, uses, count) if count else None

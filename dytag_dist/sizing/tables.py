@@ -5,7 +5,7 @@ import numpy as np
 from dytag_dist.data.arrays import Features
 from dytag_dist.distributed.group import WorkerGroup
 from dytag_dist.sizing.placement import Placement
-from dytag_dist.store.features import FeatureHome, FeatureTable, most_used_rows
+from dytag_dist.store.features import FeatureHome, FeatureTable, hot_rows
 from dytag_dist.store.view import InputTables
 from dytag_dist.tasks.problem import Problem
 
@@ -14,8 +14,7 @@ def place_tables(problem: Problem, placement: Placement, group: WorkerGroup) -> 
     def table(
         features: Features, home: FeatureHome, hot_bytes: int, *uses: np.ndarray | range
     ) -> FeatureTable:
-        count = hot_bytes and hot_bytes // features.vectors[0].nbytes
-        return FeatureTable(features, group, home, most_used_rows(features, uses, count) if count else None)
+        return FeatureTable(features, group, home, hot_rows(features, hot_bytes, *uses))
 
     graph = problem.graph
     return InputTables(

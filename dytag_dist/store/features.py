@@ -86,6 +86,12 @@ class FeatureTable:
         return loaded
 
 
+def hot_rows(features: Features, size: int, *uses: np.ndarray | range) -> Tensor | None:
+    """The most used rows that fit in so many bytes, if any do."""
+    count = size and size // features.vectors[0].nbytes
+    return most_used_rows(features, uses, count) if count else None
+
+
 def most_used_rows(features: Features, uses: Sequence[np.ndarray | range], count: int) -> Tensor:
     """Sorted. Each of `uses` lists nodes or events, once for every time that they occur."""
     reads = np.zeros(len(features.vectors), np.int32)

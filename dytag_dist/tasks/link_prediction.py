@@ -1,6 +1,5 @@
 """Tell each event's destination, or its source, from false ones."""
 
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -132,7 +131,7 @@ class LinkPrediction(Task):
 
     @cached_property
     def _negatives(self) -> TrainingNegatives:
-        stream = replace(self.stream, index=self.splits.train_index or self.stream.index)
+        stream = self.splits.for_training(self.stream)
         return TrainingNegatives(self.config, self.graph, stream, self.splits)
 
     @cached_property

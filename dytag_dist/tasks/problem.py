@@ -47,8 +47,7 @@ class Problem:
 
     @property
     def train_stream(self) -> Stream:
-        """Without the events of withheld nodes."""
-        return replace(self.stream, index=self.splits.train_index or self.stream.index)
+        return self.splits.for_training(self.stream)
 
     def new_model(self) -> Model:
         """On the host, with the run's initial weights."""

@@ -13,13 +13,12 @@ from dytag_dist.graph.batches import EventBatch
 from dytag_dist.graph.queries import Queries, Questions
 from dytag_dist.models.base import Model, NodeModel, Output
 from dytag_dist.models.layers.basic import take
-from dytag_dist.models.layers.decoder import PairDecoder
+from dytag_dist.models.layers.decoder import PairDecoder, tile_rows
 from dytag_dist.store.memory import NodeMemory
 from dytag_dist.tasks.ranking import Ranking
 from dytag_dist.training.passes import pairs_at_once
 from dytag_dist.training.workspace import Workspace
 
-_CPU_TILE, _DEVICE_TILE = 1 << 17, 1 << 25  # floats of the decoder's hidden layer; a CPU's stay in its cache
 _MOST_SCORES = 1 << 22
 _MOST_COLUMNS = 1 << 14  # of a pass, whose rows then share the reading of those candidates
 
@@ -127,7 +126,7 @@ def _from_embeddings(
 
 
 def _all_pairs(decoder: PairDecoder, askers: Tensor, true: Tensor, others: Tensor) -> Tensor:
-    rows = max(1, (_CPU_TILE if askers.is_cpu else _DEVICE_TILE) // (1 + others.numel()))
+    rows = tile_rows(askers, 1 + others.numel())
     tiles = (
         decoder.join(part[:, None], torch.cat([own[:, None], others.expand(len(own), -1, -1)], dim=1))
         for part, own in zip(askers.split(rows), true.split(rows), strict=True)

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from dytag_dist.graph.queries import Queries
 from dytag_dist.models.layers.basic import take
 
+_CPU_TILE, _DEVICE_TILE = 1 << 17, 1 << 25  # floats of the hidden layer; a CPU's stay in its cache
+
 
 class PairDecoder(nn.Module):
     """A two-layer network on [source ‖ destination], whose first layer sees each distinct end once."""
@@ -23,3 +25,8 @@ class PairDecoder(nn.Module):
     def join(self, src: Tensor, dst: Tensor) -> Tensor:
         """Logits from ends that `source` and `destination` have mapped."""
         return self.output((src + dst).relu_())
+
+
+def tile_rows(askers: Tensor, floats_each: int) -> int:
+    """How many askers to `join` with their candidates at once."""
+    return max(1, (_CPU_TILE if askers.is_cpu else _DEVICE_TILE) // floats_each)
